@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
+
+.PHONY: demo test test-install check format stubs bench
+
+demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZER= use your own
+	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
+
+test: .venv/installed
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported libraries
+	$(BIN)/pytest -m install
+
+check: .venv/installed .venv-protoc/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	out=$$(mktemp -d) && $(call protoc,$$out) && \
+	diff -r -x __init__.py -x __pycache__ $$out/tokenreel/v1 src/tokenreel/v1 && rm -r $$out
+
+format: .venv/installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stubs: .venv-protoc/installed
+	$(call protoc,src)
+
+bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; without it, one is made
+	$(BIN)/python -m benchmarks $(CORPUS)
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	touch $@
+
+# Stubs refuse to load under a grpcio or protobuf older than their generator, so it is an old one.
+.venv-protoc/installed:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install --quiet grpcio-tools==1.66.2 mypy-protobuf==3.6.0 "setuptools<81"
+	touch $@
+
+protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)

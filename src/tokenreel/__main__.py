@@ -1,0 +1,3 @@
+from tokenreel.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""Every error that tokenreel raises on purpose. Each message names the cause and the fix."""
+
+
+class TokenreelError(Exception):
+    """The base of all tokenreel errors. They keep their type across gRPC."""
+
+
+class UsageError(TokenreelError, ValueError):
+    """An argument, setting or recipe is wrong, or the object was used in a way it cannot be."""
+
+
+class NotFoundError(TokenreelError):
+    """A dataset, source, split, input or build does not exist."""
+
+
+class MismatchError(TokenreelError):
+    """What was asked for disagrees with what exists: a checkpoint, a dataset, another rank."""
+
+
+class DataError(TokenreelError):
+    """A file of a dataset is missing or damaged."""
+
+
+class InputError(TokenreelError):
+    """An input file or a record in it cannot be read."""
+
+
+class BuildError(TokenreelError):
+    """A build failed, was cancelled, or cannot fit on its disk."""
+
+
+class AccessError(TokenreelError):
+    """A service was asked to read something that its operator has not allowed."""
+
+
+class UnavailableError(TokenreelError):
+    """A server cannot be reached, or the rows asked for are not built yet."""
+
+
+ERRORS: dict[str, type[TokenreelError]] = {
+    kind.__name__: kind for kind in (TokenreelError, *TokenreelError.__subclasses__())
+}

@@ -1,0 +1,1 @@
+"""Which row comes where: integer arithmetic, no I/O."""

@@ -1,0 +1,114 @@
+"""Shards read as one long array of tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.store.mappings import mapped
+from tokenreel.store.shard import END
+
+Ints = NDArray[np.int64]
+
+
+class ShardFiles(NamedTuple):
+    tokens: tuple[str, int]  # path and size
+    ends: tuple[str, int]
+    ends_sha256: str
+
+    def read_ends(self) -> Ints:
+        return np.frombuffer(mapped(*self.ends), END)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenArray:
+    dtype: np.dtype[Any]
+    shards: Sequence[ShardFiles]
+    token_starts: Ints  # of each shard, then the total
+    document_starts: Ints
+
+    @property
+    def tokens(self) -> int:
+        return int(self.token_starts[-1])
+
+    @property
+    def documents(self) -> int:
+        return int(self.document_starts[-1])
+
+    def head(self, shards: int) -> "TokenArray":
+        starts = self.token_starts[: shards + 1], self.document_starts[: shards + 1]
+        return TokenArray(self.dtype, self.shards[:shards], *starts)
+
+    def read(self, starts: Ints, lengths: Ints) -> bytes:
+        """The tokens of many spans, end to end. This is the only copy made of them."""
+        edges = self.token_starts
+        shard = edges.searchsorted(starts, "right") - 1
+        stops = starts + lengths
+        if (stops > edges[shard + 1]).any():
+            span, shard = ranges(shard, edges.searchsorted(stops) - shard)
+            starts = np.maximum(starts[span], edges[shard])
+            stops = np.minimum(stops[span], edges[shard + 1])
+        base, width, shards = edges[shard], self.dtype.itemsize, self.shards
+        firsts, lasts = ((starts - base) * width).tolist(), ((stops - base) * width).tolist()
+        numbers = shard.tolist()
+        views = {number: mapped(*shards[number].tokens) for number in set(numbers)}
+        return b"".join([views[n][a:b] for n, a, b in zip(numbers, firsts, lasts, strict=True)])
+
+    def document_at(self, positions: Ints) -> Ints:
+        """The number of the document that holds each position."""
+        documents = np.empty_like(positions)
+        for shard, where, local in by_shard(self.token_starts, positions):
+            inside = self.shards[shard].read_ends().searchsorted(local, "right")
+            documents[where] = self.document_starts[shard] + inside
+        return documents
+
+    def document_spans(self, documents: Ints) -> tuple[Ints, Ints]:
+        """Where each document starts and stops."""
+        starts, stops = np.empty_like(documents), np.empty_like(documents)
+        for shard, where, local in by_shard(self.document_starts, documents):
+            ends, base = self.shards[shard].read_ends(), self.token_starts[shard]
+            starts[where] = base + np.where(local > 0, ends[local - 1], 0)
+            stops[where] = base + ends[local]
+        return starts, stops
+
+
+def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:
+    if len(arrays) == 1:
+        return arrays[0]
+    shards: list[ShardFiles] = []
+    for array in arrays:
+        shards += array.shards
+    return TokenArray(
+        arrays[0].dtype,
+        shards,
+        starts_of(np.concatenate([np.diff(array.token_starts) for array in arrays])),
+        starts_of(np.concatenate([np.diff(array.document_starts) for array in arrays])),
+    )
+
+
+def starts_of(lengths: Sequence[int] | Ints) -> Ints:
+    """Where each of these lengths starts when laid end to end, then their total."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:], dtype=np.int64)
+    return starts
+
+
+def ranges(firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """Lay range(first, first + count) end to end: each element's range, and its value."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) + (firsts - starts_of(counts)[:-1])[owner]
+
+
+def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct key, and the indexes that have it."""
+    order = np.argsort(keys, kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
+
+
+def by_shard(starts: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """Group values by their shard: its number, their indexes, and their offsets in it."""
+    for shard, where in groups(starts.searchsorted(values, "right") - 1):
+        yield shard, where, values[where] - starts[shard]

@@ -1,0 +1,76 @@
+"""Immutable files, which carry their hash in their name."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from tokenreel.errors import DataError
+from tokenreel.store.manifest import File
+
+REPAIR = "Restore it from a copy, or rebuild the dataset with --force."
+
+
+class NewFile:
+    """A file being written in `folder`. Once finished, it is on disk under its final name."""
+
+    def __init__(self, folder: Path, stem: str, suffix: str) -> None:
+        self._stem, self._suffix = stem, suffix
+        self._path = folder / f"{os.urandom(8).hex()}.part"
+        self._file = self._path.open("xb")
+        self._hash = hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._hash.update(data)
+
+    def finish(self) -> File:
+        with self._file as file:
+            file.flush()
+            os.fsync(file.fileno())
+            size = file.tell()
+        sha256 = self._hash.hexdigest()
+        name = f"{self._stem}-{sha256[:16]}.{self._suffix}"
+        self._path.rename(self._path.with_name(name))
+        return File(name, size, sha256)
+
+
+def write_file(folder: Path, stem: str, suffix: str, data: bytes) -> File:
+    file = NewFile(folder, stem, suffix)
+    file.write(data)
+    return file.finish()
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_checked(root: Path, file: File) -> bytes:
+    path = root / file.path
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    check_hash(path, hashlib.sha256(data).hexdigest(), file)
+    return data
+
+
+def check_size(path: str | Path, expected: int) -> None:
+    try:
+        size = os.stat(path).st_size
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if size != expected:
+        raise DataError(f"{path} has {size:,} bytes and should have {expected:,}. {REPAIR}")
+
+
+def check_hash(path: Path, sha256: str, file: File) -> None:
+    if sha256 != file.sha256:
+        raise DataError(f"{path} is damaged: its sha256 is not the one recorded. {REPAIR}")
+
+
+def unreadable(path: str | Path, error: OSError) -> DataError:
+    return DataError(f"cannot read {path}: {error.strerror}. {REPAIR}")

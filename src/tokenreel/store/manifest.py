@@ -1,0 +1,139 @@
+"""What a dataset holds, and the records that add to it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenreel.values import NAME, Value
+
+FORMAT = 1
+SPLITS = ("train", "validation", "test")
+
+Split = Literal["train", "validation", "test"]
+Status = Literal["building", "failed", "cancelled", "complete"]
+Dtype = Literal["uint16", "uint32"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
+SourceName = Annotated[str, msgspec.Meta(pattern=f"^{NAME.pattern}$")]
+# No part of a path starts with a dot, so none leads out of the dataset.
+_RelativePath = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]
+
+
+class File(Value, frozen=True):
+    path: _RelativePath
+    size: Count
+    sha256: Annotated[str, msgspec.Meta(min_length=64, max_length=64)]
+
+
+class Shard(Value, frozen=True):
+    documents: Count
+    tokens: Count
+    files: dict[str, File]  # by kind: tokens, ends, origins, and any further per-token arrays
+    line_offset: Count = 0  # added to the line numbers in its origins
+
+
+class Source(Value, frozen=True):
+    splits: dict[Split, tuple[Shard, ...]] = {}
+    receipts: dict[Split, tuple[File, ...]] = {}  # one for each unit, by the inputs it read
+    counts: dict[str, Count] = {}  # records read, and what became of them
+
+
+class TokenizerInfo(Value, frozen=True):
+    name: str
+    file: File
+    library: str
+    vocab_size: Count  # the largest id plus one
+    eos_id: Count | None  # ends every document, unless None
+    bos_id: Count | None  # starts every document, unless None
+    special_ids: dict[str, Count]
+
+
+class Extent(Value, frozen=True):
+    shards: Count
+    tokens: Count
+
+
+class Build(Value, frozen=True):
+    """One recipe applied to the dataset."""
+
+    id: str  # a hash of the recipe and of its inputs as they were first listed
+    recipe: dict[str, Any]
+    recipe_sha256: str
+    sources: tuple[SourceName, ...]
+    weights: dict[str, float] = {}
+    budgets: dict[str, dict[Split, Count]] = {}
+    ends: dict[str, dict[Split, Extent]] = {}  # a source appears once it is finished
+
+
+class Commit(Value, frozen=True, tag_field="record", tag="commit"):
+    """One unit's results."""
+
+    source: SourceName
+    feed: Split
+    receipt: File
+    shards: dict[Split, Shard]
+    counts: dict[str, Count]
+
+
+class End(Value, frozen=True, tag_field="record", tag="end"):
+    """The latest build adds nothing more to a source."""
+
+    source: SourceName
+
+
+class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
+    format: int
+    status: Status
+    error: str
+    dtype: Dtype
+    tokenizer: TokenizerInfo
+    builds: Annotated[tuple[Build, ...], msgspec.Meta(min_length=1)]
+    sources: dict[SourceName, Source]
+
+    def files(self) -> Iterator[File]:
+        yield self.tokenizer.file
+        for source in self.sources.values():
+            for receipts in source.receipts.values():
+                yield from receipts
+            for shards in source.splits.values():
+                for shard in shards:
+                    yield from shard.files.values()
+
+    def after(self, records: Sequence[Commit | End]) -> "Manifest":
+        """This manifest with later records applied, in one pass however many there are."""
+        commits: dict[str, list[Commit]] = {}
+        for record in records:
+            if isinstance(record, Commit):
+                commits.setdefault(record.source, []).append(record)
+        sources = self.sources | {
+            name: _grown(self.sources[name], added) for name, added in commits.items()
+        }
+        ended = [record.source for record in records if isinstance(record, End)]
+        ends = self.builds[-1].ends | {name: _extents(sources[name]) for name in ended}
+        build = replace(self.builds[-1], ends=ends)
+        return replace(self, sources=sources, builds=(*self.builds[:-1], build))
+
+
+def _grown(source: Source, commits: list[Commit]) -> Source:
+    splits = {split: list(shards) for split, shards in source.splits.items()}
+    receipts = {feed: list(files) for feed, files in source.receipts.items()}
+    counts = Counter(source.counts)
+    for commit in commits:
+        counts.update(commit.counts)
+        receipts.setdefault(commit.feed, []).append(commit.receipt)
+        for split, shard in commit.shards.items():
+            splits.setdefault(split, []).append(shard)
+    return Source(
+        {split: tuple(shards) for split, shards in splits.items()},
+        {feed: tuple(files) for feed, files in receipts.items()},
+        dict(counts),
+    )
+
+
+def _extents(source: Source) -> dict[Split, Extent]:
+    return {
+        split: Extent(len(shards), sum(shard.tokens for shard in shards))
+        for split, shards in source.splits.items()
+    }

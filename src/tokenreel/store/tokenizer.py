@@ -1,0 +1,141 @@
+"""One interface to the built-in byte tokenizer and to both generations of `tokenizers`."""
+
+import functools
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.errors import UsageError
+from tokenreel.extras import needs
+
+BYTES_EOS, BYTES_BOS = "<|endoftext|>", "<|startoftext|>"
+_BYTES_SPECIALS = (BYTES_EOS, BYTES_BOS, "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
+
+
+class Tokenizer(Protocol):
+    library: str
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        """Each text's ids and nothing else. The name of a special token is ordinary text."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def vocabulary(self) -> dict[str, int]: ...
+
+    def specials(self) -> list[str]: ...
+
+
+@functools.lru_cache(maxsize=4)
+def load_tokenizer(definition: bytes) -> Tokenizer:
+    """`definition` is the content of a tokenizer.json. Encoding uses one thread."""
+    if definition == bytes_definition():
+        return _Bytes()
+    with needs("build"):
+        import tokenizers
+    try:
+        fields = json.loads(definition)
+        if fields["model"].get("dropout"):
+            raise UsageError(
+                "this tokenizer has BPE dropout, so its ids are random. "
+                'Set "dropout" to null in its tokenizer.json.'
+            )
+        fields.update(truncation=None, padding=None)  # both would apply silently
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(fields))
+        kind = _Compiled if hasattr(loaded, "compile") else _Legacy
+        return kind(tokenizers, loaded, fields)
+    except UsageError:
+        raise
+    except Exception as error:  # the library raises bare Exception
+        raise UsageError(
+            f"tokenizers {tokenizers.__version__} cannot load this tokenizer ({error!r}). "
+            "Give a tokenizer.json, a folder that holds one, or a Hub name."
+        ) from None
+
+
+@functools.cache
+def bytes_definition() -> bytes:
+    """The built-in tokenizer as a tokenizer.json, so that other tools can load it too."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = iter(range(256, 512))  # the byte-level alphabet moves the other bytes up here
+    vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
+    definition = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": number, "content": token, "special": True, **flags}
+            for number, token in enumerate(_BYTES_SPECIALS, 256)
+        ],
+        "pre_tokenizer": {"type": "ByteLevel", **byte_level},
+        "decoder": {"type": "ByteLevel", **byte_level},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    return json.dumps(definition).encode()
+
+
+class _Bytes:
+    library = "bytes"
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = (bytes([i]) if i < 256 else _BYTES_SPECIALS[i - 256].encode() for i in ids)
+        return b"".join(parts).decode(errors="replace")
+
+    def vocabulary(self) -> dict[str, int]:
+        plain: dict[str, int] = json.loads(bytes_definition())["model"]["vocab"]
+        return plain | {token: number for number, token in enumerate(_BYTES_SPECIALS, 256)}
+
+    def specials(self) -> list[str]:
+        return list(_BYTES_SPECIALS)
+
+
+class _Library:
+    def __init__(self, module: Any, loaded: Any, fields: dict[str, Any]) -> None:
+        self.library = f"tokenizers {module.__version__}"
+        self._added = fields.get("added_tokens") or []
+        self._tokenizer = self._prepared(module, loaded)
+
+    def _prepared(self, module: Any, loaded: Any) -> Any:
+        return loaded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab(with_added_tokens=True))
+
+    def specials(self) -> list[str]:
+        return [token["content"] for token in self._added if token.get("special")]
+
+
+class _Compiled(_Library):
+    """tokenizers 1.0."""
+
+    def _prepared(self, module: Any, loaded: Any) -> Any:
+        module.set_max_threads(1)
+        return loaded.compile()
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        encodings = self._tokenizer.encode_batch(
+            texts, add_special_tokens=False, encode_special_tokens=True
+        )
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+
+class _Legacy(_Library):
+    """tokenizers 0.22 and 0.23."""
+
+    def _prepared(self, module: Any, loaded: Any) -> Any:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        loaded.encode_special_tokens = True
+        return loaded
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]

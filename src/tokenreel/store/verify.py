@@ -1,0 +1,82 @@
+"""Reads a whole dataset, to prove that it is what its manifest says."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tokenreel.errors import DataError
+from tokenreel.pool import usable_cores
+from tokenreel.store.files import REPAIR, check_hash, check_size, unreadable
+from tokenreel.store.manifest import File, Manifest, Shard
+from tokenreel.store.records import read_head
+from tokenreel.store.shard import DTYPES, END, read_origins
+from tokenreel.store.snapshot import Snapshot
+
+_MOST_NAMED = 20
+
+
+def verify(root: Path) -> Snapshot:
+    """Check every sha256, then every shard's index. The error names each bad file."""
+    head = read_head(root)
+    manifest = head.manifest
+    _check_all([partial(_check_file, root, file) for file in manifest.files()])
+    snapshot = Snapshot(root, head)
+    _check_all(
+        [
+            partial(_check_shard, root, manifest, shard)
+            for source in manifest.sources.values()
+            for shards in source.splits.values()
+            for shard in shards
+        ]
+    )
+    return snapshot
+
+
+def _check_all(checks: list[Callable[[], None]]) -> None:
+    def problem(check: Callable[[], None]) -> str | None:
+        try:
+            check()
+        except DataError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        problems = list(filter(None, threads.map(problem, checks)))
+    if len(problems) > _MOST_NAMED:
+        problems[_MOST_NAMED:] = [f"{len(problems) - _MOST_NAMED:,} more files are bad."]
+    if problems:
+        raise DataError("\n".join(problems))
+
+
+def _check_file(root: Path, file: File) -> None:
+    path = root / file.path
+    check_size(path, file.size)
+    try:
+        with path.open("rb") as stream:
+            check_hash(path, hashlib.file_digest(stream, "sha256").hexdigest(), file)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _check_shard(root: Path, manifest: Manifest, shard: Shard) -> None:
+    def require(holds: object, kind: str, otherwise: str) -> None:
+        if not holds:
+            raise DataError(f"{root / shard.files[kind].path} is wrong: {otherwise}. {REPAIR}")
+
+    tokenizer = manifest.tokenizer
+    tokens = np.memmap(root / shard.files["tokens"].path, DTYPES[manifest.dtype], "r")
+    ends = np.fromfile(root / shard.files["ends"].path, END)
+    starts = np.concatenate([[0], ends[:-1]])
+    rising = (starts < ends).all() and ends[-1] == shard.tokens
+    require(rising, "ends", "its document ends do not rise to the shard's length")
+    require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
+    if tokenizer.eos_id is not None:
+        require((tokens[ends - 1] == tokenizer.eos_id).all(), "ends", "a document lacks its EOS")
+    if tokenizer.bos_id is not None:
+        require((tokens[starts] == tokenizer.bos_id).all(), "ends", "a document lacks its BOS")
+    origins = len(read_origins(root, shard))
+    require(origins == shard.documents, "origins", "it does not list every document")

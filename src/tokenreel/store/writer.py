@@ -1,0 +1,156 @@
+"""Commits to a dataset, one writer at a time, with no reliance on locks.
+
+Two rules make a stale writer harmless. A commit is the creation of the next numbered record, which
+only one writer can win. And every change that a writer makes is a rename or link into or out of its
+own staging folder, which the next writer takes away before it changes anything itself.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenreel.store.files import sync_folder
+from tokenreel.store.manifest import Commit, End, File, Manifest, Split, Status
+from tokenreel.store.records import record_numbers, record_path
+
+STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
+_OWN_FILE = re.compile(
+    r"tokenizer-[0-9a-f]{16}\.json"
+    r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}\.(tokens|ends|origins|receipt)"
+)
+
+
+class Superseded(Exception):
+    """Another writer has taken the dataset."""
+
+
+class Writer:
+    """Use `claim` first. `last` is the number of the record that the caller has seen, or -1."""
+
+    def __init__(self, root: Path, last: int) -> None:
+        self.root = root
+        self.staging = root / "staging" / f"{last + 1:010}-{os.urandom(8).hex()}"
+        self._last = last
+        self._records: list[Commit | End] = []
+        (root / "manifest").mkdir(parents=True, exist_ok=True)
+        while not self.staging.exists():  # a writer that is leaving may remove the parent
+            with contextlib.suppress(FileNotFoundError):
+                self.staging.mkdir(parents=True)
+
+    def claim(self, manifest: Manifest, tokenizer: File) -> None:
+        """Become the writer, starting from `manifest`. Own files that it does not list go."""
+        (self.staging / tokenizer.path).rename(self.root / tokenizer.path)
+        sync_folder(self.root)
+        self._base = manifest
+        self._append(manifest)
+        if record_numbers(self.root)[-1] != self._last:  # that number was free only as a gap
+            self._discard(record_path(self.root, self._last))
+            raise Superseded
+        for folder in self.staging.parent.iterdir():
+            match = STAGING.fullmatch(folder.name)
+            if match and int(match[1]) <= self._last and folder != self.staging:
+                self._discard(folder)
+        self._drop_old_records()
+        listed = {file.path for file in manifest.files()}
+        for path in own_files(self.root):
+            if path not in listed:
+                self._discard(self.root / path)
+
+    def commit(self, folder: Path, commit: Commit) -> None:
+        """Publish a unit whose finished files are in `folder`, inside the staging folder."""
+        home = f"shards/{commit.source}"
+        if not (self.root / home).is_dir():
+            (self.root / home).mkdir(parents=True, exist_ok=True)
+            sync_folder(self.root / "shards")
+            sync_folder(self.root)
+
+        def moved(file: File) -> File:
+            (folder / file.path).rename(self.root / home / file.path)
+            return replace(file, path=f"{home}/{file.path}")
+
+        shards = {
+            split: replace(shard, files={kind: moved(file) for kind, file in shard.files.items()})
+            for split, shard in commit.shards.items()
+        }
+        commit = replace(commit, shards=shards, receipt=moved(commit.receipt))
+        sync_folder(self.root / home)
+        self._append(commit)
+        self._records.append(commit)
+
+    def end(self, source: str) -> None:
+        self._append(End(source))
+        self._records.append(End(source))
+
+    def finish(self, status: Status, error: str = "") -> None:
+        """Replace all records with one manifest."""
+        self._append(replace(self._base.after(self._records), status=status, error=error))
+        self._drop_old_records()
+
+    @property
+    def superseded(self) -> bool:
+        return not self.staging.exists()
+
+    def close(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.staging.parent.rmdir()
+
+    def _append(self, record: Manifest | Commit | End) -> None:
+        draft = self.staging / f"record-{os.urandom(8).hex()}"
+        with draft.open("xb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(record, order="deterministic")))
+            file.write(b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.link(draft, record_path(self.root, self._last + 1))
+        except FileExistsError:
+            raise Superseded from None
+        self._last += 1
+        sync_folder(self.root / "manifest")
+        draft.unlink()
+
+    def _drop_old_records(self) -> None:
+        for number in record_numbers(self.root):  # oldest first, as readers expect
+            if number < self._last:
+                self._discard(record_path(self.root, number))
+
+    def _discard(self, path: Path) -> None:
+        trash = self.staging / f"trash-{os.urandom(8).hex()}"
+        try:
+            path.rename(trash)
+        except FileNotFoundError:
+            if self.superseded:
+                raise Superseded from None
+            return
+        if trash.is_dir():
+            shutil.rmtree(trash, ignore_errors=True)
+        else:
+            trash.unlink()
+
+
+def unit_stem(split: Split, unit: int) -> str:
+    return f"{split}-{unit:06}"
+
+
+def own_files(root: Path) -> list[str]:
+    """The files under `root` that are named as only tokenreel names them."""
+    found = (*root.glob("tokenizer-*"), *root.glob("shards/*/*"))
+    paths = (path.relative_to(root).as_posix() for path in found)
+    return [path for path in paths if _OWN_FILE.fullmatch(path)]
+
+
+def foreign_files(root: Path) -> Iterator[str]:
+    """What a folder with no manifest holds, apart from the remains of a build's first moments."""
+    for entry in sorted(root.iterdir()):
+        if entry.name in ("manifest", "staging") and entry.is_dir():
+            inside = (path for path in entry.iterdir() if not STAGING.fullmatch(path.name))
+            yield from (f"{entry.name}/{path.name}" for path in inside)
+        elif not _OWN_FILE.fullmatch(entry.name) and entry.name not in ("lost+found", ".DS_Store"):
+            yield entry.name

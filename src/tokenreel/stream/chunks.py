@@ -1,0 +1,160 @@
+"""Reads the tokens of selected rows, several steps at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.errors import BuildError, UnavailableError, UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.store.array import Ints, TokenArray, ranges, starts_of
+from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.selection import Selection, Selector, Share
+
+MAX_STEP_TOKENS = 2**26  # for one rank
+
+# A message costs about the same whatever its size, until it outgrows the processor's cache.
+_CHUNK_BYTES = 512 * 1024
+_CHUNK_STEPS = 256
+# The order costs little for each row but much for each call, so it is computed well ahead.
+_SELECTION_ROWS = 8192
+
+
+class Chunk(NamedTuple):
+    """One rank's rows for consecutive steps."""
+
+    first_step: int
+    cursors: Sequence[Cursor]  # where each step starts, then where the next chunk does
+    step_rows: Sequence[int]
+    sources: Ints  # for each row, an index into the plan's pins
+    ids: Ints
+    lengths: Ints
+    data: bytes  # the rows' tokens, end to end
+    token_size: int
+    breaks: Ints  # with `document_mask`: the indexes of tokens at which a segment starts
+    documents: Ints  # these three are for layout="documents"
+    window_starts: Ints
+    crop_offsets: Ints
+
+    @property
+    def tokens(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, f"<u{self.token_size}")
+
+
+class Waiting(NamedTuple):
+    """The next step is not built yet. Ask again after a pause."""
+
+    reason: str
+
+
+class Request(NamedTuple):
+    dataset: str
+    plan: Plan
+    cursor: Cursor
+    share: Share
+    max_steps: int | None = None  # the stream ends before this step
+
+
+def check_share(plan: Plan, share: Share) -> None:
+    share.check(plan.settings.global_batch_size)
+    tokens = plan.settings.global_batch_size // share.world_size * plan.settings.width
+    if tokens > MAX_STEP_TOKENS:
+        raise UsageError(
+            f"one rank's step would have {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,}. "
+            "Use a smaller global_batch_size or seq_len, or more ranks."
+        )
+
+
+def stream(catalog: Catalog, request: Request) -> Iterator[Chunk | Waiting]:
+    """Every step from the cursor on, across epochs. The first chunk is one step, to come soon."""
+    dataset, plan, cursor, share, max_steps = request
+    check_share(plan, share)
+    while True:
+        selector = Selector(catalog, dataset, plan)
+        plan, ordering = selector.plan, selector.ordering
+        stop = ordering.ready_steps if max_steps is None else min(ordering.ready_steps, max_steps)
+        try:
+            first = ordering.step_at(cursor)
+        except UnavailableError:
+            first = None
+        if first is not None:
+            for chunk in _chunks(selector, cursor.seed, range(first, stop), share):
+                cursor = chunk.cursors[-1]
+                yield chunk
+            if not plan.growing or (max_steps is not None and max(first, stop) >= max_steps):
+                return
+        while all(catalog.open(name or dataset) is s for name, s in selector.snapshots.items()):
+            yield Waiting(_progress(selector))
+
+
+def _progress(selector: Selector) -> str:
+    growing = [pin for pin in selector.plan.pins if pin.build]
+    for pin in growing:
+        snapshot = selector.snapshots[pin.dataset]
+        if snapshot.manifest.status in ("failed", "cancelled"):
+            raise BuildError(
+                f"the build of {snapshot.root.name!r} stopped before the next step was ready. "
+                f"Run it again to carry on. It reported: {snapshot.manifest.error}"
+            )
+    tokens = sum(pin.tokens for pin in growing)
+    return f"the build has made {tokens:,} tokens, enough for {selector.ordering.ready_steps} steps"
+
+
+def _chunks(selector: Selector, seed: int, steps: range, share: Share) -> Iterator[Chunk]:
+    settings = selector.plan.settings
+    rows = settings.global_batch_size // share.world_size
+    step_bytes = rows * settings.width * selector.array.dtype.itemsize
+    per_chunk = min(max(_CHUNK_BYTES // step_bytes, 1), _CHUNK_STEPS)
+    most = per_chunk * min(max(_SELECTION_ROWS // (per_chunk * rows), 1), 64)
+    count = 1
+    while steps:
+        selection = selector.select(seed, steps[:count], share)
+        yield from read(selector, selection, seed, steps[:count], per_chunk)
+        steps, count = steps[count:], min(max(count * 4, per_chunk), most)
+
+
+def read(
+    selector: Selector, selection: Selection, seed: int, steps: range, per_chunk: int
+) -> Iterator[Chunk]:
+    settings, array, spans = selector.plan.settings, selector.array, selection.spans
+    row_starts, span_starts = starts_of(selection.step_rows), starts_of(spans.counts)
+    token_starts, lengths = starts_of(spans.lengths), selection.lengths
+    breaks = documents = window_starts = crops = np.empty(0, np.int64)
+    if settings.document_mask:
+        breaks = _breaks(array, spans.starts, spans.lengths)
+    if settings.layout == "documents":
+        documents, crops = array.document_at(spans.starts), selection.crops
+        window_starts = spans.starts - crops - array.document_spans(documents)[0]
+        documents -= selector.document_bases[selection.sources]
+
+    timeline = selector.ordering.timeline
+    for first in range(0, len(steps), per_chunk):
+        stop = min(first + per_chunk, len(steps))
+        rows = slice(row_starts[first], row_starts[stop])
+        pieces = slice(span_starts[rows.start], span_starts[rows.stop])
+        low, high = token_starts[pieces.start], token_starts[pieces.stop]
+        yield Chunk(
+            first_step=steps[first],
+            cursors=[timeline.cursor(seed, steps.start + i) for i in range(first, stop + 1)],
+            step_rows=selection.step_rows[first:stop].tolist(),
+            sources=selection.sources[rows],
+            ids=selection.ids[rows],
+            lengths=lengths[rows],
+            data=array.read(spans.starts[pieces], spans.lengths[pieces]),
+            token_size=array.dtype.itemsize,
+            breaks=breaks[breaks.searchsorted(low) : breaks.searchsorted(high)] - low,
+            documents=documents[rows],
+            window_starts=window_starts[rows],
+            crop_offsets=crops[rows],
+        )
+
+
+def _breaks(array: TokenArray, starts: Ints, lengths: Ints) -> Ints:
+    """With the spans laid end to end: where each span, and each document inside one, starts."""
+    first, last = np.split(array.document_at(np.concatenate([starts, starts + lengths - 1])), 2)
+    span, documents = ranges(first + 1, last - first)
+    offsets = starts_of(lengths)[:-1]
+    inside = offsets[span] + array.document_spans(documents)[0] - starts[span]
+    return np.sort(np.concatenate([offsets, inside]))

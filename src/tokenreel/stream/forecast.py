@@ -1,0 +1,119 @@
+"""What a run will read, worked out from the plan and the indexes alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenreel.errors import UsageError
+from tokenreel.order.mixture import MAX_POSITION
+from tokenreel.store.array import Ints, ranges, starts_of
+from tokenreel.stream.collate import input_lengths, padded_width
+from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.selection import Selection, Selector, Share
+from tokenreel.values import Value
+
+_BLOCK_ROWS = 65_536
+
+
+class SourceForecast(Value, frozen=True):
+    rows: int  # delivered
+    tokens: int  # delivered as inputs, without padding
+    passes: float  # rows drawn, over the rows of one pass
+    runs_out_at_step: int | None  # the step that draws the last row of its first pass
+    remainder_tokens: int  # at its end, too few for a row
+
+
+class Forecast(Value, frozen=True):
+    steps: int
+    rows: int
+    tokens: int
+    dropped_rows: int  # skipped at the ends of epochs
+    padding_tokens: int  # in rows; filler rows are not counted
+    sources: dict[str, SourceForecast]
+
+
+class Batching(NamedTuple):
+    """How steps are divided into batches, which decides the padding of layout="documents"."""
+
+    world_size: int
+    micro_batch_size: int
+
+
+def selections(selector: Selector, seed: int, steps: range) -> Iterator[Selection]:
+    """The rows of `steps` for all ranks together, a block of steps at a time."""
+    settings = selector.plan.settings
+    group = max(settings.bucket_steps, 1)
+    block = max(_BLOCK_ROWS // (settings.global_batch_size * group), 1) * group
+    for first in range(0, len(steps), block):
+        yield selector.select(seed, steps[first : first + block], Share())
+
+
+def forecast(selector: Selector, max_steps: int | None, batching: Batching) -> Forecast:
+    """Forecast `max_steps` steps, or else the whole run if it ends, or else one epoch."""
+    plan, ordering, settings = selector.plan, selector.ordering, selector.plan.settings
+    if plan.growing:
+        raise UsageError("the build is not finished, so its sizes are unknown. Ask when it is.")
+    timeline = ordering.timeline
+    if max_steps is None:
+        ends = timeline.end < MAX_POSITION
+        max_steps = timeline.steps if ends else len(timeline.epoch_steps(0))
+    steps = range(min(max_steps, timeline.steps))
+    reached = min(timeline.start(len(steps)), timeline.end)
+
+    if settings.layout == "packed":
+        rows = _delivered(ordering, steps)
+        tokens, padding = rows.astype(object) * settings.seq_len, 0
+    else:
+        rows, tokens, padding = _walk(selector, steps, batching)
+    passes = ordering.counts(reached) / ordering.sizes
+    last_rows = ordering.blend.positions(ordering.sizes - 1).tolist()
+    sources = {}
+    for i, pin in enumerate(plan.pins):
+        runs_out = last_rows[i] < reached and not settings.row_ids
+        remainder = pin.tokens - settings.shift - pin.rows * settings.seq_len
+        sources[pin.name] = SourceForecast(
+            rows=int(rows[i]),
+            tokens=int(tokens[i]),
+            passes=float(passes[i]),
+            runs_out_at_step=timeline.step_from(last_rows[i] + 1) - 1 if runs_out else None,
+            remainder_tokens=remainder if settings.layout == "packed" else 0,
+        )
+    delivered = int(rows.sum())
+    return Forecast(len(steps), delivered, int(tokens.sum()), reached - delivered, padding, sources)
+
+
+def _delivered(ordering: Ordering, steps: range) -> Ints:
+    """Each source's rows in the run's first steps, in closed form."""
+    timeline = ordering.timeline
+    stop = timeline.span(steps[-1]).stop if steps else 0
+    rows = ordering.counts(stop)
+    tail = timeline.epoch_rows % timeline.batch_size
+    if timeline.epoch_end == "drop" and tail:
+        for epoch_end in range(timeline.epoch_rows, stop, timeline.epoch_rows):
+            rows = rows - (ordering.counts(epoch_end) - ordering.counts(epoch_end - tail))
+    return rows
+
+
+def _walk(selector: Selector, steps: range, batching: Batching) -> tuple[Ints, Ints, int]:
+    """Rows vary in length, so go through them all. Gives rows and tokens by source, and padding."""
+    settings, count = selector.plan.settings, len(selector.plan.pins)
+    rows, tokens, padding = np.zeros(count, np.int64), np.zeros(count, np.int64), 0
+    for selection in selections(selector, settings.seed, steps):
+        lengths = input_lengths(selection.lengths, settings)
+        rows += np.bincount(selection.sources, minlength=count)
+        np.add.at(tokens, selection.sources, lengths)
+        if not settings.flatten:
+            firsts = _batch_starts(selection.step_rows, batching)
+            widths = padded_width(np.maximum.reduceat(lengths, firsts), settings)
+            padding += int((widths * np.diff(firsts, append=len(lengths))).sum() - lengths.sum())
+    return rows, tokens, padding
+
+
+def _batch_starts(step_rows: Ints, batching: Batching) -> Ints:
+    world_size, micro = batching
+    edges = step_rows[:, None] * np.arange(world_size + 1) // world_size
+    shares = np.diff(edges).ravel()
+    share, number = ranges(np.zeros_like(shares), -(-shares // micro))
+    starts: Ints = starts_of(shares)[share] + number * micro
+    return starts

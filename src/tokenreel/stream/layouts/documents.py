@@ -1,0 +1,33 @@
+"""One document a row. A long one becomes windows that share one token at each boundary."""
+
+import numpy as np
+
+from tokenreel.store.array import Ints, TokenArray
+from tokenreel.store.indexes import Deriver, Index
+from tokenreel.stream.layouts.base import Indexed, Spans
+from tokenreel.stream.settings import Settings
+
+
+class Documents(Indexed):
+    def __init__(self, array: TokenArray, settings: Settings) -> None:
+        super().__init__(array, Deriver("documents", index_windows, settings.width))
+
+    def cut(self, ids: Ints) -> Spans:
+        documents, windows = np.empty_like(ids), np.empty_like(ids)
+        for shard, table, where, rows in self._look_up(ids):
+            document, first_row, count = table[:, table[1].searchsorted(rows, "right") - 1]
+            past = np.maximum(rows - first_row - (count - 1), 0)  # short documents since that one
+            documents[where] = self._array.document_starts[shard] + document + past
+            windows[where] = np.where(past > 0, 0, rows - first_row)
+        starts, stops = self._array.document_spans(documents)
+        starts += windows * (self._deriver.width - 1)
+        return Spans(np.ones_like(ids), starts, np.minimum(stops - starts, self._deriver.width))
+
+
+def index_windows(ends: Ints, width: int) -> Index:
+    """For the first document and each long one: its number, first row and number of windows."""
+    pairs = np.diff(ends, prepend=0) - 1
+    windows = np.maximum(-(-pairs // (width - 1)), 1)
+    first_rows = np.cumsum(windows) - windows
+    listed = np.union1d([0], np.flatnonzero(windows > 1))
+    return Index(int(windows.sum()), np.stack([listed, first_rows[listed], windows[listed]]))

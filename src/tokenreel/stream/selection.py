@@ -1,0 +1,130 @@
+"""Chooses one rank's rows for a run of steps, and finds their spans. It reads no tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from tokenreel.errors import UsageError
+from tokenreel.order.keys import as_keys, derive, root_key
+from tokenreel.order.permutation import permute
+from tokenreel.store.array import Ints, concatenate, groups, ranges, starts_of
+from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.layouts.base import Spans
+from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.pins import find_pinned
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.resolve import too_small
+
+
+class Share(NamedTuple):
+    """Of a step's n rows, rank r of W takes [n * r // W, n * (r + 1) // W)."""
+
+    rank: int = 0
+    world_size: int = 1
+
+    def check(self, batch_size: int) -> None:
+        rank, world_size = self
+        if not 0 <= rank < world_size:
+            raise UsageError(
+                f"rank {rank} of world_size {world_size} does not exist. Ranks count from 0."
+            )
+        if batch_size % world_size:
+            raise UsageError(
+                f"{world_size} ranks cannot share a global_batch_size of {batch_size} equally. "
+                f"Use a multiple of {world_size}, such as {-(-batch_size // world_size) * world_size}."
+            )
+
+
+class Selection(NamedTuple):
+    step_rows: Ints  # how many of the rows below each step has
+    sources: Ints
+    ids: Ints
+    spans: Spans  # in `Selector.array`
+    crops: Ints
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(starts_of(self.spans.lengths)[starts_of(self.spans.counts)])
+
+
+class Selector:
+    """A plan, checked against its data. `plan` is brought up to date if it follows a build."""
+
+    def __init__(self, catalog: Catalog, dataset: str, plan: Plan) -> None:
+        names = {pin.dataset for pin in plan.pins}
+        self.snapshots = {name: catalog.open(name or dataset) for name in names}
+        pins, arrays, self._layouts = zip(
+            *(find_pinned(self.snapshots[pin.dataset], pin, plan.settings) for pin in plan.pins),
+            strict=True,
+        )
+        for pin in pins:
+            if not pin.rows and not pin.build:
+                raise too_small(pin, plan.settings)
+        self.plan = replace(plan, pins=pins)
+        self.ordering = Ordering(self.plan)
+        self.array = concatenate(arrays)
+        self.document_bases = starts_of([array.documents for array in arrays])
+        self._token_bases = starts_of([array.tokens for array in arrays])
+
+    def select(self, seed: int, steps: range, share: Share) -> Selection:
+        timeline = self.ordering.timeline
+        if self.plan.settings.bucket_steps:
+            step_rows, positions = self._bucketed(seed, steps, share)
+        else:
+            spans = [timeline.span(step) for step in steps]
+            starts, sizes = np.array([(span.start, len(span)) for span in spans]).T
+            step_rows, positions = _shared(starts, sizes, share)
+        return self._at(seed, step_rows, positions)
+
+    def _at(self, seed: int, step_rows: Ints, positions: Ints) -> Selection:
+        sources, ids = self.ordering.rows(seed, positions)
+        spans, crops = self._cut(sources, ids), np.zeros_like(ids)
+        if most := self.plan.settings.crop:
+            epochs = positions // self.ordering.timeline.epoch_rows
+            keys = derive(derive(self.ordering.source_keys(seed, "crop")[sources], epochs), ids)
+            choices = np.clip(spans.lengths - 2, 0, most) + 1  # one pair is always left
+            crops = (keys % as_keys(choices)).astype(np.int64)
+            spans = Spans(spans.counts, spans.starts + crops, spans.lengths - crops)
+        return Selection(step_rows, sources, ids, spans, crops)
+
+    def _cut(self, sources: Ints, ids: Ints) -> Spans:
+        if len(self._layouts) == 1 or not len(ids):
+            spans: Spans = self._layouts[0].cut(ids)
+            return spans
+        found = []
+        for source, where in groups(sources):
+            counts, starts, lengths = self._layouts[source].cut(ids[where])
+            found.append([np.repeat(where, counts), self._token_bases[source] + starts, lengths])
+        pieces = np.concatenate(found, axis=1)
+        owners, starts, lengths = pieces[:, np.argsort(pieces[0], kind="stable")]
+        return Spans(np.bincount(owners, minlength=len(ids)), starts, lengths)
+
+    def _bucketed(self, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:
+        """Sort each group's rows by length, cut them into steps, and permute the full steps."""
+        timeline, size = self.ordering.timeline, self.plan.settings.bucket_steps
+        step_rows, chosen = [], []
+        step = steps.start
+        while step < steps.stop:
+            group = timeline.group(step, size)
+            positions = timeline.start(group.start) + np.arange(timeline.rows(group))
+            lengths = self._at(seed, positions, positions).lengths
+            by_length = positions[np.argsort(lengths, kind="stable")]
+
+            slots = np.arange(step, min(group.stop, steps.stop)) - group.start
+            full = len(positions) // timeline.batch_size
+            key = derive(root_key(seed, "bucket"), group.start)
+            slots[slots < full] = permute(slots[slots < full], max(full, 1), key)
+            starts = slots * timeline.batch_size
+            sizes = np.minimum(len(positions) - starts, timeline.batch_size)
+            counts, places = _shared(starts, sizes, share)
+            step_rows.append(counts)
+            chosen.append(by_length[places])
+            step = group.stop
+        return np.concatenate(step_rows), np.concatenate(chosen)
+
+
+def _shared(starts: Ints, sizes: Ints, share: Share) -> tuple[Ints, Ints]:
+    """A rank's part of each step: how many rows, and where they all are."""
+    first, stop = (sizes * rank // share.world_size for rank in (share.rank, share.rank + 1))
+    return stop - first, ranges(starts + first, stop - first)[1]

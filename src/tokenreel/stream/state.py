@@ -1,0 +1,87 @@
+"""A run's saved state, and whether it may be resumed with the settings given now."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenreel.errors import MismatchError, UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.settings import Settings
+from tokenreel.values import Value, convert, digest, plain
+
+_FORMAT = 1
+# These change how rows are presented or were found, never which rows come.
+_FREE = ("flatten", "pad_id", "pad_multiple", "allow_unfinished")
+# These may be spelled differently, as long as they resolve to the same sources and weights.
+_MIXING = ("sources", "weights", "temperature", "schedule")
+
+
+class _State(Value, frozen=True):
+    format: int
+    seed: int
+    epoch: int
+    offset: int
+    plan: str
+    row_ids_sha256: str
+
+
+def plan_fields(plan: Plan) -> dict[str, str]:
+    """The part of a state that does not move. One JSON string keeps the state's keys fixed."""
+    row_ids = plan.settings.row_ids
+    small = replace(plan, settings=replace(plan.settings, row_ids=None))
+    return {
+        "plan": msgspec.json.encode(small, order="deterministic").decode(),
+        "row_ids_sha256": digest(row_ids) if row_ids else "",
+    }
+
+
+def save_state(fields: Mapping[str, str], cursor: Cursor) -> dict[str, Any]:
+    return {"format": _FORMAT, **cursor._asdict(), **fields}
+
+
+def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor]:
+    """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
+    what = "cannot resume: this is not the result of Loader.state_dict()"
+    if isinstance(state, Mapping) and state.get("format", _FORMAT) != _FORMAT:
+        raise MismatchError(
+            f"cannot resume: the state has format version {state['format']}, and this tokenreel "
+            f"reads version {_FORMAT}. Upgrade tokenreel."
+        )
+    fields = convert(state, _State, what)
+    try:
+        saved = msgspec.json.decode(fields.plan, type=Plan)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{what}: {error}") from None
+
+    was, now = replace(saved.settings, seed=fields.seed), current.settings
+    for name in Settings.__struct_fields__:
+        if name not in (*_FREE, *_MIXING, "row_ids") and getattr(was, name) != getattr(now, name):
+            raise _differs(name, getattr(was, name), getattr(now, name))
+    if fields.row_ids_sha256 != (listed := plan_fields(current)["row_ids_sha256"]):
+        raise _differs("the hash of row_ids", fields.row_ids_sha256[:12] or None, listed[:12] or None)
+    if (saved.names, saved.phases) != (current.names, current.phases):
+        for name in _MIXING:
+            if _canonical(was, name) != _canonical(now, name):
+                raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
+
+    # Datasets may have moved. The digests, not the names, say whether the data is the same.
+    homes = {pin.name: pin for pin in current.pins}
+    pins = tuple(
+        replace(pin, dataset=home.dataset, source=home.source) if (home := homes.get(pin.name)) else pin
+        for pin in saved.pins
+    )
+    return Plan(now, pins, saved.phases), Cursor(fields.seed, fields.epoch, fields.offset)
+
+
+def _canonical(settings: Settings, name: str) -> object:
+    return sorted(settings.named_sources) if name == "sources" else getattr(settings, name)
+
+
+def _differs(name: str, was: object, now: object) -> MismatchError:
+    return MismatchError(
+        f"cannot resume: {name} was {was!r} in the checkpoint and is {now!r} now, so the run would "
+        f"not go on as it began. Use the saved value, {was!r}, or start a new run."
+    )

@@ -1,0 +1,1 @@
+"""Generated from protos/tokenreel/v1 by `make stubs`."""
