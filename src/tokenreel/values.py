@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,99}")
 _COUNT = re.compile(r"(\d+(?:\.\d+)?(?:E\+?\d{1,2})?) ?([KMBT]?)")
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SCALES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
@@ -59,6 +60,11 @@ def listed(items: Iterable[str], most: int = 8) -> str:
     names = list(items)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def printable(text: str) -> str:
+    """Text from a corpus or a file name, with no control character left for a terminal to obey."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def check_name(name: str, what: str) -> None:

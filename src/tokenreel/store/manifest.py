@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from tokenreel.values import NAME, Value
 
 FORMAT = 1
-SPLITS = ("train", "validation", "test")
 
 Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Status = Literal["building", "failed", "cancelled", "complete"]
 Dtype = Literal["uint16", "uint32"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
@@ -62,6 +62,7 @@ class Build(Value, frozen=True):
     recipe: dict[str, Any]
     recipe_sha256: str
     sources: tuple[SourceName, ...]
+    revisions: dict[str, str] = {}  # the commit that each Hub dataset is pinned to
     weights: dict[str, float] = {}
     budgets: dict[str, dict[Split, Count]] = {}
     ends: dict[str, dict[Split, Extent]] = {}  # a source appears once it is finished

@@ -6,6 +6,7 @@ own staging folder, which the next writer takes away before it changes anything 
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -15,9 +16,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.store.files import sync_folder
+from tokenreel.store.files import sync_folder, write_file
 from tokenreel.store.manifest import Commit, End, File, Manifest, Split, Status
-from tokenreel.store.records import record_numbers, record_path
+from tokenreel.store.records import read_head, record_numbers, record_path
 
 STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
 _OWN_FILE = re.compile(
@@ -37,17 +38,16 @@ class Writer:
         self.root = root
         self.staging = root / "staging" / f"{last + 1:010}-{os.urandom(8).hex()}"
         self._last = last
-        self._records: list[Commit | End] = []
         (root / "manifest").mkdir(parents=True, exist_ok=True)
         while not self.staging.exists():  # a writer that is leaving may remove the parent
             with contextlib.suppress(FileNotFoundError):
                 self.staging.mkdir(parents=True)
 
-    def claim(self, manifest: Manifest, tokenizer: File) -> None:
+    def claim(self, manifest: Manifest, tokenizer_json: bytes) -> None:
         """Become the writer, starting from `manifest`. Own files that it does not list go."""
+        tokenizer = write_file(self.staging, "tokenizer", "json", tokenizer_json)
         (self.staging / tokenizer.path).rename(self.root / tokenizer.path)
         sync_folder(self.root)
-        self._base = manifest
         self._append(manifest)
         if record_numbers(self.root)[-1] != self._last:  # that number was free only as a gap
             self._discard(record_path(self.root, self._last))
@@ -81,20 +81,26 @@ class Writer:
         commit = replace(commit, shards=shards, receipt=moved(commit.receipt))
         sync_folder(self.root / home)
         self._append(commit)
-        self._records.append(commit)
 
     def end(self, source: str) -> None:
         self._append(End(source))
-        self._records.append(End(source))
 
     def finish(self, status: Status, error: str = "") -> None:
         """Replace all records with one manifest."""
-        self._append(replace(self._base.after(self._records), status=status, error=error))
+        head = read_head(self.root)
+        if head.number != self._last:
+            raise Superseded
+        self._append(replace(head.manifest, status=status, error=error))
         self._drop_old_records()
 
     @property
     def superseded(self) -> bool:
         return not self.staging.exists()
+
+    def clear_units(self) -> None:
+        """Free the space that uncommitted work takes."""
+        for folder in self.staging.iterdir():
+            shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -133,6 +139,11 @@ class Writer:
             shutil.rmtree(trash, ignore_errors=True)
         else:
             trash.unlink()
+
+
+def tokenizer_file(tokenizer_json: bytes) -> File:
+    sha256 = hashlib.sha256(tokenizer_json).hexdigest()
+    return File(f"tokenizer-{sha256[:16]}.json", len(tokenizer_json), sha256)
 
 
 def unit_stem(split: Split, unit: int) -> str:

@@ -1,0 +1,36 @@
+"""Proves that a dataset came from a recipe."""
+
+from pathlib import Path
+
+from tokenreel.builder.access import Access
+from tokenreel.builder.inputs.listing import Listing
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.reuse import compare
+from tokenreel.builder.vocabulary import find_vocabulary
+from tokenreel.errors import MismatchError
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.values import digest, listed
+
+
+def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:
+    """Check the recipe's hash and its tokenizer's, and read the inputs again to check theirs."""
+    manifest, build = snapshot.manifest, snapshot.manifest.builds[-1]
+    recorded, given = build.recipe, recipe.canonical()
+    if digest(recorded) != build.recipe_sha256:
+        differences = ["the recipe in its manifest does not match its own hash"]
+    elif recorded != given:
+        keys = sorted(key for key in recorded | given if recorded.get(key) != given.get(key))
+        differences = [f"{key} was {recorded.get(key)} and is {given.get(key)}" for key in keys]
+    elif manifest.status != "complete":
+        differences = [f"its build is not finished ({manifest.status})"]
+    else:
+        vocabulary = find_vocabulary(recipe, base, Access())
+        listing = Listing(recipe, base, snapshot.root, Access(), build.revisions)
+        _, work, differences = compare(snapshot.root, manifest, recipe, vocabulary, listing, reread=True)
+        unread = (feed.inputs[0].name for feeds in work.values() for feed in feeds.values())
+        differences += [f"the input {name} is not in it" for name in unread]
+    if differences:
+        raise MismatchError(
+            f"{snapshot.root} did not come from this recipe: {listed(differences)}. Its own is "
+            "shown by `tokenreel info --json`."
+        )

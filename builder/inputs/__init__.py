@@ -1,0 +1,1 @@
+"""Finds input files, and reads records from them."""

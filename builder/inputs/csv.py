@@ -1,0 +1,113 @@
+"""CSV and TSV with a header row. A record's number is the line that it starts on."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+from tokenreel.builder.inputs.records import (
+    MAX_DOCUMENT_BYTES,
+    NOT_UTF8,
+    TOO_LARGE,
+    Broken,
+    Record,
+    as_text,
+    no_such_key,
+)
+from tokenreel.builder.recipe import SourceRecipe
+
+_DELIMITERS = ",\t;|"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def parse_csv(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
+    return _parse(text, source, ",")
+
+
+def parse_tsv(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
+    return _parse(text, source, "\t")
+
+
+def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    lines, before, named = _Lines(text), 0, source.delimiter
+    number = 1
+    try:
+        for header in lines:
+            if re.fullmatch(r"sep=.\n", header):  # Excel's way to name the delimiter
+                named = named or header[4]
+            elif header.strip(f"{_DELIMITERS} \n"):
+                break
+            before += 1
+        else:
+            return
+        delimiter = named or _delimiter(header, usual, source.text_key)
+        quoting = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
+        rows = csv.reader(
+            itertools.chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True
+        )
+        keys = [key.strip() for key in next(rows)]
+        if source.text_key not in keys:
+            yield before + 1, no_such_key(source.text_key, keys, fatal=True), None
+            return
+        if keys.count(source.text_key) > 1:
+            reason = f"two columns are called {source.text_key!r}; rename one"
+            yield before + 1, Broken(reason, fatal=True), None
+            return
+        text_at = keys.index(source.text_key)
+        id_at = keys.index(source.id_key) if source.id_key in keys else None
+        number = before + rows.line_num + 1
+        for row in rows:
+            if len(row) == len(keys):
+                yield _record(number, row[text_at], None if id_at is None else row[id_at])
+            elif any(field.strip() for field in row):
+                reason = f"it has {len(row)} fields and the header has {len(keys)}"
+                if not lines.whole:
+                    reason += ". It has no line end, so the file may be cut"
+                yield number, Broken(reason, fatal=not lines.whole), None
+            number = before + rows.line_num + 1
+    except OverflowError:
+        yield number, TOO_LARGE._replace(fatal=True), None
+    except csv.Error as error:
+        reason = (
+            f"the file is cut, or its quotes do not pair up ({error}). If quotes are ordinary "
+            "characters in this file, set `quotes: false` in a recipe"
+        )
+        yield number, Broken(reason, fatal=True), None
+
+
+def _record(number: int, text: str, name: str | None) -> Record:
+    if any(not field.isascii() and _UNDECODED.search(field) for field in (text, name or "")):
+        return number, NOT_UTF8, None
+    return number, as_text(text, "the text"), name or None
+
+
+def _delimiter(header: str, usual: str, text_key: str) -> str:
+    """The one under which the header has the text column; failing that, the most columns."""
+
+    def fit(delimiter: str) -> tuple[bool, int, bool]:
+        keys = [key.strip() for key in next(csv.reader([header], delimiter=delimiter))]
+        return text_key in keys, len(keys), delimiter == usual
+
+    return max(_DELIMITERS, key=fit)
+
+
+class _Lines(Iterator[str]):
+    """Lines with any ending read as LF. Bytes that are not UTF-8 become surrogates."""
+
+    def __init__(self, text: io.BufferedReader) -> None:
+        self._file = io.TextIOWrapper(text, "utf-8", "surrogateescape")
+        self.whole = True  # whether the latest line had an ending
+
+    def __next__(self) -> str:
+        if not (line := self._file.readline(MAX_DOCUMENT_BYTES + 2)):
+            raise StopIteration
+        if len(line) > MAX_DOCUMENT_BYTES + 1:
+            raise OverflowError
+        self.whole = line.endswith("\n")
+        return line
+
+    def __del__(self) -> None:
+        if not self._file.closed:
+            self._file.detach()  # the stream is the caller's to close

@@ -1,0 +1,184 @@
+"""The Hugging Face Hub: dataset files pinned to one commit, read by range and never stored."""
+
+import contextlib
+import io
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, unquote
+
+from tokenreel.builder.inputs.records import Input
+from tokenreel.errors import InputError, NotFoundError, TokenreelError, UsageError
+from tokenreel.extras import needs
+from tokenreel.values import suggest
+
+T = TypeVar("T")
+
+_URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/?]+))?(?:/([^?]*))?(?:\?(.*))?")
+_PINNED = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
+_ATTEMPTS = 6
+# The Hub limits requests, not bytes. Blocks start small for the sake of small token budgets.
+_FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
+
+
+class HubInput(NamedTuple):
+    repo: str
+    revision: str
+    path: str  # a file, folder or glob; without one, the dataset's card decides
+    config: str | None
+    split: str | None
+
+
+def parse_url(url: str) -> HubInput:
+    match = _URL.fullmatch(url)
+    options = dict(parse_qsl(match[4] or "", keep_blank_values=True)) if match else {}
+    if not match or options.keys() - {"config", "split"} or (options and match[3]):
+        raise UsageError(
+            f"cannot read {url}. A remote input is hf://datasets/ORG/NAME[@REVISION], then either "
+            "?config=CONFIG&split=SPLIT or /PATH."
+        )
+    revision = unquote(match[2] or "main")
+    return HubInput(match[1], revision, match[3] or "", options.get("config"), options.get("split"))
+
+
+def resolve_commit(wanted: HubInput) -> str:
+    with _hub(f"the dataset {wanted.repo}@{wanted.revision}") as hub:
+        describe = hub.HfApi().dataset_info
+        return str(_retried(lambda: describe(wanted.repo, revision=wanted.revision)).sha)
+
+
+def list_files(wanted: HubInput, commit: str, split: str) -> list[tuple[str, int, str]]:
+    """The path in the repository, size and hash of each file, in reading order."""
+    with _hub(f"the dataset {wanted.repo}") as hub:
+        return _retried(lambda: _list_files(hub.HfFileSystem(), wanted, commit, split))
+
+
+def _list_files(files: Any, wanted: HubInput, commit: str, split: str) -> list[tuple[str, int, str]]:
+    top = f"datasets/{wanted.repo}@{commit}/"
+    if not wanted.path:
+        infos = [files.info(url) for url in _split_files(wanted, commit, wanted.split or split)]
+    else:
+        find = files.glob if re.search(r"[*\[]", wanted.path) else files.find
+        found = find(top + wanted.path.rstrip("/"), detail=True)
+        infos = [info for _, info in sorted(found.items()) if info["type"] == "file"]
+    return [(info["name"].removeprefix(top), info["size"], info["blob_id"]) for info in infos]
+
+
+def _split_files(wanted: HubInput, commit: str, split: str) -> list[str]:
+    """`datasets` knows the Hub's rules for which files make up a config and a split."""
+    with needs("hub"):
+        import datasets
+    try:
+        builder = datasets.load_dataset_builder(wanted.repo, wanted.config, revision=commit)
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        raise UsageError(
+            f"cannot choose the files of {wanted.repo}: {str(error).partition('Example of')[0].strip()} "
+            f"Add ?config=NAME to the input, or name files: hf://datasets/{wanted.repo}/PATH."
+        ) from None
+    splits = {str(name): urls for name, urls in builder.config.data_files.items()}
+    if split not in splits:
+        raise NotFoundError(
+            f"{wanted.repo} has no split {split!r}; set one with ?split=. {suggest(split, splits)}"
+        )
+    return list(splits[split])
+
+
+def read_model_file(repo: str, revision: str | None, name: str) -> bytes | None:
+    with _hub(f"the tokenizer {repo}, which is not a local path,") as hub:
+        try:
+            return Path(hub.hf_hub_download(repo, name, revision=revision)).read_bytes()
+        except hub.errors.LocalEntryNotFoundError:
+            raise  # the Hub did not answer, which is not to say that the file is absent
+        except hub.errors.EntryNotFoundError:
+            return None
+
+
+class RemoteFile(io.RawIOBase):
+    """Reads ahead in blocks that double while reading goes forward, but never past `stop`."""
+
+    def __init__(self, input: Input) -> None:
+        self._input, self.stop = input, input.size
+        self._position = self._block_start = 0
+        self._block = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._input.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, held = self._position, len(self._block)
+        if start >= self._input.size:
+            return 0
+        if not 0 <= start - self._block_start < held:
+            onward = 0 <= start - self._block_start < 2 * held
+            ahead = min(max(2 * held * onward, _FIRST_BLOCK), _LARGEST_BLOCK, self.stop - start)
+            stop = min(start + max(ahead, len(buffer)), self._input.size)
+            self._block_start, self._block = start, self._fetch(start, stop)
+        data = memoryview(self._block)[start - self._block_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        match = _PINNED.fullmatch(self._input.path)
+        assert match
+        with _hub(self._input.name) as hub:
+            url = hub.hf_hub_url(match[1], match[3], repo_type="dataset", revision=match[2])
+            headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+            timeout = max(hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, 60)
+
+            def get() -> bytes:
+                reply = hub.get_session().get(url, headers=headers, timeout=timeout)
+                hub.utils.hf_raise_for_status(reply)
+                if len(reply.content) != stop - start:
+                    raise ConnectionError(f"{len(reply.content)} of {stop - start} bytes came.")
+                return bytes(reply.content)
+
+            return _retried(get)
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _retried(call: Callable[[], T]) -> T:
+    for attempt in range(_ATTEMPTS - 1):
+        try:
+            return call()
+        except (TokenreelError, FileNotFoundError):
+            raise
+        except Exception as error:  # the HTTP library differs between versions of huggingface_hub
+            status = _status(error) or 500
+            if status < 500 and status not in (408, 429):
+                raise
+            time.sleep(4**attempt if status == 429 else 2**attempt / 4)  # limits last 5 minutes
+    return call()
+
+
+@contextlib.contextmanager
+def _hub(what: str) -> Iterator[Any]:
+    with needs("build"):
+        import huggingface_hub
+    try:
+        yield huggingface_hub
+    except TokenreelError:
+        raise
+    except Exception as error:
+        if _status(error) in (401, 403, 404) or type(error) is FileNotFoundError:
+            raise NotFoundError(
+                f"{what} is not on the Hugging Face Hub, or not open to you. Check the name; if "
+                "it is private or gated, set HF_TOKEN."
+            ) from None
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"cannot fetch {what} from the Hugging Face Hub: {reason} Check the network; the same "
+            "command then carries on."
+        ) from None

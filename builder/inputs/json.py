@@ -1,0 +1,138 @@
+"""JSON Lines, and JSON that spreads over lines: an array, or one value after another."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from tokenreel.builder.inputs.records import (
+    MAX_DOCUMENT_BYTES,
+    NOT_UTF8,
+    TOO_LARGE,
+    Blank,
+    Broken,
+    Record,
+    field_reader,
+)
+from tokenreel.builder.recipe import SourceRecipe
+
+_SPREAD = re.compile(rb"\s*(\[|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
+_SPACE = re.compile(r"[ \t\r\n]*")
+_decode = msgspec.json.Decoder().decode
+_lenient = json.JSONDecoder(strict=False)  # NaN, lone surrogates, and raw tabs in strings
+
+
+def is_spread(text: io.BufferedReader) -> bool:
+    return bool(_SPREAD.match(text.peek(4096)))
+
+
+def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator[Record]:
+    record = field_reader(source.text_key, source.id_key)
+    for number, line in enumerate(lines, 1):
+        if line is None:
+            yield number, TOO_LARGE, None
+            continue
+        try:
+            value = _decode(line)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            value = _second_look(line)
+            if isinstance(value, Broken | Blank):
+                yield number, value, None
+                continue
+        yield record(number, value)
+
+
+def _second_look(line: bytes) -> Any:
+    try:
+        text = line.decode("utf-8-sig").strip()  # `cat` leaves byte order marks between files
+        return _lenient.decode(text) if text else Blank.LINE
+    except UnicodeDecodeError:
+        problem = NOT_UTF8
+    except (ValueError, RecursionError) as error:
+        problem = Broken(f"it is not valid JSON ({_said(error)})")
+    if line.endswith(b"\n"):
+        return problem
+    return Broken(
+        f"{problem.reason}. It is the last line and has no line end, so the file may be cut: "
+        "fetch it again, or mend or delete that line",
+        fatal=True,
+    )
+
+
+def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
+    """Records are numbered by row. Nothing after a syntax error can be trusted."""
+    record, scanner, number = field_reader(source.text_key, source.id_key), _Scanner(text), 0
+    try:
+        while first := scanner.peek():
+            for value in scanner.elements() if first == "[" else [scanner.value()]:
+                number += 1
+                yield record(number, value)
+    except UnicodeDecodeError:
+        yield number + 1, NOT_UTF8._replace(fatal=True), None
+    except OverflowError:
+        yield number + 1, Broken(f"{TOO_LARGE.reason}, or is not valid JSON", fatal=True), None
+    except (ValueError, RecursionError) as error:
+        reason = f"the file is cut, or is not valid JSON at line {scanner.line} ({_said(error)})"
+        yield number + 1, Broken(reason, fatal=True), None
+
+
+def _said(error: Exception) -> str:
+    return error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+class _Scanner:
+    """Reads JSON values from a stream, holding little more than one at a time."""
+
+    def __init__(self, text: io.BufferedReader) -> None:
+        self._stream, self._decoder = text, codecs.getincrementaldecoder("utf-8")()
+        self._text, self._at, self._lines_before = "", 0, 0
+
+    @property
+    def line(self) -> int:
+        return self._lines_before + self._text.count("\n", 0, self._at) + 1
+
+    def peek(self) -> str:
+        """The next character that is not space, or "" at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _lenient.raw_decode(self._text, self._at)
+                if end < len(self._text) - 2 or not self._read_more():  # a number may go on
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                unfinished = error.pos > len(self._text) - 16 or "Unterminated" in error.msg
+                if not (unfinished and self._read_more()):
+                    self._at = error.pos
+                    raise
+
+    def elements(self) -> Iterator[Any]:
+        self._at += 1
+        mark = self.peek()
+        while mark != "]":
+            yield self.value()
+            if (mark := self.peek()) not in (",", "]"):
+                raise ValueError("expected a comma or a closing bracket")
+            self._at += mark == ","
+        self._at += 1
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_DOCUMENT_BYTES:
+            raise OverflowError
+        data = self._stream.read(max(held, 2**18))
+        more = self._decoder.decode(data, final=not data)
+        if data:
+            self._lines_before = self.line - 1
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(data)

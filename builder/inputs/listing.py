@@ -1,0 +1,175 @@
+"""Expands a recipe's files, folders, globs and Hub datasets into inputs, in a fixed order."""
+
+import glob
+import hashlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tokenreel.builder.access import Access
+from tokenreel.builder.inputs import hub
+from tokenreel.builder.inputs.formats import format_of
+from tokenreel.builder.inputs.records import Input
+from tokenreel.builder.recipe import Recipe, SourceRecipe
+from tokenreel.errors import InputError, NotFoundError, UsageError
+from tokenreel.store.manifest import Split
+from tokenreel.values import listed
+
+_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+
+
+class Listing:
+    """`inputs[source][split]` is in reading order. `revisions` pins each Hub dataset's commit."""
+
+    def __init__(
+        self, recipe: Recipe, base: Path, out: Path, access: Access, pinned: Mapping[str, str]
+    ) -> None:
+        self._base, self._out, self._access, self._pinned = base, os.path.realpath(out), access, pinned
+        self.revisions: dict[str, str] = {}
+        self.passed_over: dict[str, list[str]] = {}  # by reason
+        self.inputs = {
+            name: {split: self._feed(recipe, source, split) for split in source.feeds}
+            for name, source in recipe.sources.items()
+        }
+        self._check_apart()
+
+    def _feed(self, recipe: Recipe, source: SourceRecipe, split: Split) -> list[Input]:
+        inputs: dict[str, Input] = {}
+        for pattern in source.feeds[split]:
+            expand = self._remote if "://" in pattern else self._local
+            found = list(expand(pattern, source, split))
+            if not found:
+                raise NotFoundError(
+                    f"{pattern} holds no file of a known format. Check the path, or name the "
+                    "format with --format."
+                )
+            for input in found:
+                if inputs.setdefault(input.path, input) is not input:
+                    self._pass("listed twice, and read once", input.name)
+
+        def seeded(input: Input) -> bytes:
+            return hashlib.sha256(f"{recipe.seed}/{input.name}".encode()).digest()
+
+        return sorted(inputs.values(), key=seeded) if source.shuffle_files else list(inputs.values())
+
+    def _remote(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
+        wanted = hub.parse_url(url)
+        top, key = f"hf://datasets/{wanted.repo}", f"{wanted.repo}@{wanted.revision}"
+        self._access.remote(f"{top}/{wanted.path}")
+        commit = self.revisions.get(key) or self._pinned.get(key) or hub.resolve_commit(wanted)
+        self.revisions[key] = commit
+        files = {f"{top}/{file[0]}": file for file in hub.list_files(wanted, commit, split)}
+        for name, format in self._formats(list(files), source):
+            path, size, stamp = files[name]
+            if not name.startswith(top) or "@" in path.partition("/")[0] or ".." in path.split("/"):
+                raise InputError(f"the card of {wanted.repo} names {path}, which is outside it.")
+            yield Input(name, f"{top}@{commit}/{path}", size, stamp, format)
+
+    def _local(self, pattern: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
+        pattern = os.path.expanduser(pattern)
+        fixed = re.split(r"[^/]*[*?\[]", pattern)[0]
+        self._access.local(self._base / fixed, pattern)  # before anything shows what exists there
+        path = self._base / pattern
+        if path.is_file():
+            format = source.format or format_of(pattern)
+            if not format:
+                raise UsageError(
+                    f"cannot tell the format of {pattern} from its name. Name it with --format "
+                    "json, parquet, arrow, csv or text."
+                )
+            yield self._input(pattern, format)
+            return
+        if os.path.lexists(path):
+            matches = [pattern]
+        else:
+            found = glob.glob(pattern, root_dir=self._base, recursive=True)
+            matches = sorted(map(os.path.normpath, found), key=lambda name: name.split("/"))
+        if not matches:
+            raise NotFoundError(f"there is no input at {path}. Check the path.")
+        seen: set[str] = set()
+        names = dict.fromkeys(name for match in matches for name in self._walk(match, split, seen))
+        for name, format in self._formats(list(names), source):
+            yield self._input(name, format)
+
+    def _walk(self, name: str, split: Split, seen: set[str]) -> Iterator[str]:
+        """The files at or under `name`: depth first, by code point."""
+        real = self._access.local(self._base / name, name)
+        if real == self._out or real.startswith(f"{self._out}/") or real in seen:
+            return
+        if not os.path.isdir(real):
+            yield name
+            return
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(real), key=lambda entry: entry.name)
+        except OSError as error:
+            raise InputError(f"cannot read {name}: {error.strerror}.") from None
+        wanted = self._saved_to_disk(name, [entry.name for entry in entries], split)
+        for entry in entries:
+            child = entry.name if name == "." else os.path.join(name, entry.name)
+            if wanted is not None and entry.name not in wanted:
+                self._pass(f"not part of the saved dataset's {split} split", child)
+            elif entry.name.startswith(".") or entry.name in ("__pycache__", "__MACOSX"):
+                self._pass("hidden", child)
+            elif entry.is_file(follow_symlinks=False):
+                yield child
+            else:
+                yield from self._walk(child, split, seen)
+
+    def _saved_to_disk(self, name: str, entries: list[str], split: Split) -> set[str] | None:
+        """The entries to read, if the folder was written by `datasets`' save_to_disk."""
+        if "dataset_dict.json" in entries:
+            wanted = {str(split)}
+        elif "state.json" in entries and "dataset_info.json" in entries:
+            state = Path(self._access.local(self._base / name / "state.json", name))
+            try:
+                wanted = {file["filename"] for file in json.loads(state.read_bytes())["_data_files"]}
+            except (OSError, ValueError, LookupError, TypeError):
+                raise InputError(f"{name}/state.json does not list its data files.") from None
+        else:
+            return None
+        if missing := wanted - set(entries):
+            raise InputError(
+                f"the saved dataset {name} has no {min(missing)}; it has {listed(entries)}. "
+                "Copy it again, or name the folder of one split."
+            )
+        return wanted
+
+    def _formats(self, names: list[str], source: SourceRecipe) -> Iterator[tuple[str, str]]:
+        formats = {name: source.format or format_of(name) for name in names}
+        has_records = any(format not in (None, "text") for format in formats.values())
+        for name, format in formats.items():
+            if not format:
+                self._pass("of no known format", name)
+            elif has_records and _ABOUT.fullmatch(os.path.basename(name)):
+                self._pass("about the data, not data", name)
+            else:
+                yield name, format
+
+    def _input(self, name: str, format: str) -> Input:
+        real = self._access.local(self._base / name, name)
+        name = os.fsencode(name).decode(errors="backslashreplace")
+        try:
+            info = os.stat(real)
+        except OSError as error:
+            raise InputError(f"cannot read {name}: {error.strerror}.") from None
+        if not stat.S_ISREG(info.st_mode):
+            raise InputError(f"{name} is not a regular file. Write its content to one first.")
+        return Input(name, real, info.st_size, str(info.st_mtime_ns), format)
+
+    def _pass(self, reason: str, name: str) -> None:
+        self.passed_over.setdefault(reason, []).append(name)
+
+    def _check_apart(self) -> None:
+        splits: dict[str, Split] = {}
+        for feeds in self.inputs.values():
+            for split, inputs in feeds.items():
+                for input in inputs:
+                    if splits.setdefault(input.path, split) != split:
+                        raise UsageError(
+                            f"{input.name} is an input of both {splits[input.path]} and {split}. "
+                            "Narrow the paths, so that each file is in one split."
+                        )

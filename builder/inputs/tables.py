@@ -1,0 +1,102 @@
+"""Parquet and Arrow. Only the text and id columns are read, a few rows at a time."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenreel.builder.inputs.hub import RemoteFile
+from tokenreel.builder.inputs.records import Input, Record, field_reader, no_such_key
+from tokenreel.builder.inputs.streams import open_stored
+from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.errors import InputError
+
+_BATCH_BYTES = 2**20
+
+
+def row_groups(input: Input) -> list[tuple[int, int]]:
+    """Each row group's rows and uncompressed bytes."""
+    footer = _footer(input)
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+def read_parquet(
+    input: Input, source: SourceRecipe, start: int = 0, stop: int | None = None
+) -> Iterator[Record]:
+    """Rows from `start` up to `stop`, counted from 0."""
+    footer, sizes = _footer(input), row_groups(input)
+    starts = [0, *itertools.accumulate(rows for rows, _ in sizes)]
+    stop = starts[-1] if stop is None else stop
+    groups = [i for i in range(len(sizes)) if max(starts[i], start) < min(starts[i + 1], stop)]
+    if not groups:
+        return
+    with _readable(input), open_stored(input) as file:
+        if isinstance(file.raw, RemoteFile):
+            file.raw.stop = _last_byte(footer.row_group(groups[-1]))
+        parquet = pq.ParquetFile(file, metadata=footer, buffer_size=_BATCH_BYTES, pre_buffer=False)
+        columns = _columns(parquet.schema_arrow.names, source)
+        row_bytes = max(sizes[i][1] / sizes[i][0] for i in groups) + 1
+        rows = int(min(max(_BATCH_BYTES / row_bytes, 1), 4096))
+        batches = parquet.iter_batches(rows, groups, columns or None, use_threads=False)
+        first = starts[groups[0]]
+        yield from itertools.islice(_records(batches, source, first), start - first, stop - first)
+
+
+def read_arrow(input: Input, source: SourceRecipe) -> Iterator[Record]:
+    with _readable(input), open_stored(input) as file:
+        if file.peek(6).startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            yield from _records(map(reader.get_batch, range(reader.num_record_batches)), source, 0)
+            return
+        file.seek(max(input.size - 4, 0))
+        if file.read() != bytes(4):  # a stream cut between batches would read as a shorter one
+            raise pa.ArrowInvalid("it has no end-of-stream mark")
+        file.seek(0)
+        yield from _records(pa.ipc.open_stream(file), source, 0)
+
+
+def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Iterator[Record]:
+    record, numbers = field_reader(source.text_key, source.id_key), itertools.count(before + 1)
+    for batch in batches:
+        if not (columns := _columns(batch.schema.names, source)):
+            yield next(numbers), no_such_key(source.text_key, batch.schema.names, fatal=True), None
+            return
+        for first in range(0, batch.num_rows, 256):
+            for row in batch.select(columns).slice(first, 256).to_pylist():
+                yield record(next(numbers), row)
+
+
+def _columns(names: list[str], source: SourceRecipe) -> list[str]:
+    """The columns that hold the text and the id, or none if the text's is missing."""
+    text, name = (key if key in names else key.partition(".")[0] for key in (source.text_key, source.id_key))
+    return [column for column in names if column in (text, name)] if text in names else []
+
+
+def _last_byte(group: Any) -> int:
+    chunks = map(group.column, range(group.num_columns))
+    return max(
+        int((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size)
+        for chunk in chunks
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _footer(input: Input) -> Any:
+    with _readable(input), open_stored(input) as file:
+        return pq.read_metadata(file)
+
+
+@contextlib.contextmanager
+def _readable(input: Input) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{input.name} is cut, damaged, or not {input.format.title()} ({error}). Fetch it "
+            "again; the same command then carries on."
+        ) from None

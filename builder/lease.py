@@ -1,0 +1,94 @@
+"""Tells a second builder whether the first is alive. Safety never depends on the answer."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from tokenreel.builder.progress import Progress
+from tokenreel.store.writer import STAGING
+from tokenreel.values import Value
+
+_BEAT_SECONDS = 0.25
+
+
+class Beat(Value, frozen=True):
+    host: str
+    process: int
+    count: int
+    locked: bool
+    progress: Progress
+
+
+def lease_seconds() -> float:
+    """How long a silent writer keeps the dataset."""
+    return float(os.environ.get("TOKENREEL_LEASE_SECONDS", 30))
+
+
+@contextlib.contextmanager
+def heartbeat(staging: Path, progress: Callable[[], Progress]) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat(count: int) -> None:
+        with contextlib.suppress(OSError):  # the disk is full, or the folder has been taken
+            value = Beat(socket.gethostname(), os.getpid(), count, locked, progress())
+            (staging / "beat.part").write_bytes(msgspec.json.encode(value))
+            (staging / "beat.part").replace(staging / "beat")
+
+    def keep_beating() -> None:
+        count = 0
+        while not done.wait(_BEAT_SECONDS):
+            beat(count := count + 1)
+
+    with (staging / "lock").open("wb") as lock:
+        locked = _lock(lock.fileno())
+        beat(0)
+        thread = threading.Thread(target=keep_beating, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+class Watcher:
+    """Remembers when each writer's beat last changed, by this process's own clock."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._seen: dict[Path, tuple[int, float]] = {}
+
+    def live_writer(self, last_record: int) -> Beat | None:
+        for folder in self._root.glob("staging/*"):
+            match = STAGING.fullmatch(folder.name)
+            if match and int(match[1]) <= last_record and (beat := self._alive(folder)):
+                return beat
+        return None
+
+    def _alive(self, folder: Path) -> Beat | None:
+        try:
+            beat = msgspec.json.decode((folder / "beat").read_bytes(), type=Beat)
+            if beat.locked and beat.host == socket.gethostname():  # a lock proves death at once
+                with (folder / "lock").open("r+b") as lock:
+                    if _lock(lock.fileno()):
+                        return None
+        except (OSError, msgspec.DecodeError):
+            return None
+        if self._seen.get(folder, (None,))[0] != beat.count:
+            self._seen[folder] = beat.count, time.monotonic()
+        return beat if time.monotonic() - self._seen[folder][1] < lease_seconds() else None
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,134 @@
+"""Receipts say what each unit read, so a later build can check it and go on from there."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from tokenreel.builder.inputs.formats import read_records
+from tokenreel.builder.inputs.records import Blank, Broken, Input, Record
+from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.units import Resume
+from tokenreel.errors import InputError
+from tokenreel.store.files import read_checked
+from tokenreel.store.manifest import File
+from tokenreel.values import Value
+
+
+class Reading(Value, frozen=True):
+    """Consecutive lines or records of one input."""
+
+    input: str
+    path: str
+    size: int
+    stamp: str
+    items: int
+    offset: int  # of the first, in the input's UTF-8 bytes; 0 where that is not known
+    last: bool  # the input ends here
+    sha256: str  # of the texts and ids
+
+
+class Receipt(Value, frozen=True):
+    readings: list[Reading]
+    skipped: list[str]  # each broken record's place and fault
+
+
+class Fingerprint:
+    """Hashes what a file gave, not its bytes, so it is the same for every format."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self.items = 0
+
+    def add(self, record: Record, key: bytes) -> None:
+        _, text, name = record
+        if not isinstance(text, str):
+            key = b"broken" if isinstance(text, Broken) else b"null" if text is None else b"blank"
+        self._hash.update(b"%b%b\n" % (key, (name or "").encode()))
+        self.items += 1
+
+    def hexdigest(self) -> str:
+        return self._hash.hexdigest()
+
+
+def text_key(data: bytes, seed: int) -> bytes:
+    """A document's seeded hash. It chooses the split, and keys fill-in-the-middle."""
+    return xxhash.xxh3_128_digest(data, seed)
+
+
+def utf8(text: str) -> tuple[str, bytes]:
+    """The text with U+FFFD for any lone surrogate (itself, if it has none), and its bytes."""
+    try:
+        return text, text.encode()
+    except UnicodeEncodeError:
+        mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return mended, mended.encode()
+
+
+class Remaining(NamedTuple):
+    """What a feed has left to read. The first input is read from `resume`."""
+
+    inputs: list[Input]
+    resume: Resume
+    differences: list[str]
+
+
+def remaining(
+    root: Path,
+    receipts: Sequence[File],
+    inputs: Sequence[Input],
+    source: SourceRecipe,
+    seed: int,
+    reread: bool = False,
+) -> Remaining:
+    """Check what was read against the inputs now. Only touched files are read, unless `reread`."""
+    known = {input.path: input for input in inputs} | {input.name: input for input in inputs}
+    unread = {input.name: input for input in inputs}
+    started, resume, differences = [], Resume(), []
+    for readings in _by_input(root, receipts):
+        latest = readings[-1]
+        input = known.get(latest.input) or known.get(latest.path)
+        if not input or not unread.pop(input.name, None):
+            differences.append(f"the input {latest.input} was read, and is no longer listed")
+            continue
+        touched = any((r.size, r.stamp) != (input.size, input.stamp) for r in readings)
+        if (touched or reread) and not _reads_the_same(input, readings, source, seed):
+            differences.append(f"the input {input.name} has changed since it was read")
+        if not latest.last:
+            started, items = [input], sum(reading.items for reading in readings)
+            usable = latest.offset and (latest.size, latest.stamp) == (input.size, input.stamp)
+            resume = Resume(items, latest.offset, items - latest.items) if usable else Resume(items)
+    return Remaining(started + list(unread.values()), resume, differences)
+
+
+def _by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
+    readings: list[Reading] = []
+    for file in receipts:
+        for reading in msgspec.json.decode(read_checked(root, file), type=Receipt).readings:
+            readings.append(reading)
+            if reading.last:
+                yield readings
+                readings = []
+    if readings:
+        yield readings
+
+
+def _reads_the_same(input: Input, readings: list[Reading], source: SourceRecipe, seed: int) -> bool:
+    records = read_records(input, source)
+    try:
+        for reading in readings:
+            fingerprint = Fingerprint()
+            for record in itertools.islice(records, reading.items):
+                text = record[1]
+                fingerprint.add(record, text_key(utf8(text)[1], seed) if isinstance(text, str) else b"")
+            if fingerprint.hexdigest() != reading.sha256:
+                return False
+        return not readings[-1].last or all(text is Blank.LINE for _, text, _ in records)
+    except InputError:
+        if input.remote:  # more likely the network than the file
+            raise
+        return False

@@ -1,0 +1,206 @@
+"""What the builder is asked to make. docs/recipes.md describes each key."""
+
+import codecs
+import math
+import os
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec.structs import force_setattr, replace
+
+from tokenreel.errors import UsageError
+from tokenreel.store.manifest import Split
+from tokenreel.values import Value, check_name, convert, parse_count, read_mapping
+
+StrPath = str | os.PathLike[str]
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_Paths = tuple[str, ...] | str
+
+
+class Fim(Value, frozen=True, omit_defaults=True):
+    """Fill-in-the-middle."""
+
+    rate: _Share = 0.5
+    spm_rate: _Share = 0.5
+    cut: Literal["characters", "tokens"] = "characters"
+    min_characters: Annotated[int, msgspec.Meta(ge=0)] = 16
+    chunk_tokens: Annotated[int, msgspec.Meta(ge=32)] | None = None
+    prefix: str = "<|fim_prefix|>"
+    middle: str = "<|fim_middle|>"
+    suffix: str = "<|fim_suffix|>"
+
+
+class SourceRecipe(Value, frozen=True, omit_defaults=True):
+    inputs: _Paths
+    validation_inputs: _Paths = ()
+    test_inputs: _Paths = ()
+    weight: float | None = None
+    shuffle_files: bool = False
+    format: Literal["json", "parquet", "arrow", "csv", "text"] | None = None
+    text_key: str = "text"
+    id_key: str = "id"
+    document: Literal["file", "line", "paragraph"] = "file"
+    encoding: str | None = None
+    delimiter: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    quotes: bool = True
+    fim: Fim | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("inputs", "validation_inputs", "test_inputs"):
+            paths = getattr(self, key)
+            paths = [paths] if isinstance(paths, str) else paths
+            if not all(paths):
+                raise UsageError(f"`{key}` has an empty path.")
+            force_setattr(self, key, tuple(p if "://" in p else os.path.normpath(p) for p in paths))
+        if not self.inputs:
+            raise UsageError("`inputs` is empty. Name a file, a folder or a glob.")
+        if self.weight is not None and not 0 < self.weight < math.inf:
+            raise UsageError(f"the weight is {self.weight}. Use a finite number above zero.")
+        if self.encoding:
+            try:
+                "".encode(self.encoding)
+                force_setattr(self, "encoding", codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise UsageError(
+                    f"{self.encoding!r} is not an encoding. Try utf-8, utf-16-le or cp1252."
+                ) from None
+
+    @property
+    def feeds(self) -> dict[Split, Sequence[str]]:
+        """The inputs given for each split, in the order that they are read."""
+        feeds: dict[Split, Sequence[str]] = {
+            "validation": self.validation_inputs,
+            "test": self.test_inputs,
+            "train": self.inputs,
+        }
+        return {split: paths for split, paths in feeds.items() if paths}
+
+
+class HeldOut(Value, frozen=True, omit_defaults=True):
+    fraction: _Share = 0.0
+    tokens: int | float | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None:
+            force_setattr(self, "tokens", parse_count(self.tokens))
+
+
+class Recipe(Value, frozen=True, omit_defaults=True):
+    tokenizer: str
+    sources: Annotated[dict[str, SourceRecipe], msgspec.Meta(min_length=1)]
+    eos: str | None = "auto"
+    bos: str | None = None
+    tokens: int | float | str | None = None
+    validation: HeldOut | _Share | None = None
+    test: HeldOut | _Share | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)] = 0
+    unit_bytes: Annotated[int, msgspec.Meta(ge=256, le=2**30)] = 4 * 2**20
+    on_error: Literal["fail", "skip"] = "fail"
+    frozen: bool = False
+
+    def __post_init__(self) -> None:
+        for key in ("eos", "bos"):
+            if getattr(self, key) == "none":
+                force_setattr(self, key, None)
+        for key in ("validation", "test"):
+            given = getattr(self, key)
+            held_out = HeldOut(given) if isinstance(given, float) else given
+            force_setattr(self, key, None if held_out == HeldOut() else held_out)
+        if self.tokens is not None:
+            force_setattr(self, "tokens", parse_count(self.tokens))
+        self._check()
+
+    def _check(self) -> None:
+        for name in self.sources:
+            check_name(name, "source")
+        unweighted = self.sources.keys() - self.weights.keys()
+        if unweighted and (self.weights or (self.tokens and len(self.sources) > 1)):
+            raise UsageError(
+                f"source {min(unweighted)!r} has no weight. Weights, and a token budget shared "
+                "among sources, need one on every source."
+            )
+        if self.held_out("validation").fraction + self.held_out("test").fraction >= 1:
+            raise UsageError("the held-out fractions leave nothing to train on. Use 0.01 for 1%.")
+        for split in ("validation", "test"):
+            held_out = self.held_out(split)
+            if held_out.tokens and not self.holders(split):
+                raise UsageError(f"`{split}` has a cap but no documents. Give it a `fraction`.")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: source.weight for name, source in self.sources.items() if source.weight}
+
+    def held_out(self, split: Split) -> HeldOut:
+        return getattr(self, split, None) or HeldOut()
+
+    def holders(self, split: Split) -> list[str]:
+        """The sources that were asked to have a split."""
+        by_hash = self.held_out(split).fraction
+        return [name for name, source in self.sources.items() if by_hash or split in source.feeds]
+
+    def total(self, split: Split) -> int | None:
+        """The token budget of a split, over all sources."""
+        tokens = self.tokens if split == "train" else self.held_out(split).tokens
+        return None if tokens is None else int(tokens)
+
+    def budgets(self) -> dict[str, dict[Split, int]]:
+        """Each source's share of each budget, rounded up."""
+        budgets: dict[str, dict[Split, int]] = {}
+        for split in ("train", "validation", "test"):
+            if total := self.total(split):
+                weights = {n: Fraction(str(self.weights.get(n, 1))) for n in self.holders(split)}
+                whole = sum(weights.values())
+                for name, weight in weights.items():
+                    budgets.setdefault(name, {})[split] = math.ceil(total * weight / whole)
+        return budgets
+
+    def canonical(self) -> dict[str, Any]:
+        """What decides the dataset's content, without defaults. This is what is hashed."""
+        content = replace(self, on_error="fail", frozen=False)
+        fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(content, order="sorted"))
+        return fields
+
+
+def make_recipe(fields: Mapping[str, Any], overrides: Mapping[str, Any], what: str) -> Recipe:
+    """A checked recipe. An override that is a source's key applies to every source."""
+    if overrides and fields.get("frozen"):
+        raise UsageError(
+            f"{what} is frozen, so nothing may override it, and this sets "
+            f"{', '.join(sorted(overrides))}. Leave that out, or edit a copy of the recipe."
+        )
+    merged = dict(fields)
+    for key, value in overrides.items():
+        sources = merged.get("sources")
+        if key in SourceRecipe.__struct_fields__ and isinstance(sources, Mapping):
+            merged["sources"] = {
+                name: {**source, key: value} if isinstance(source, Mapping) else source
+                for name, source in sources.items()
+            }
+        elif isinstance(merged.get(key), Mapping) and isinstance(value, float):
+            merged[key] = {**merged[key], "fraction": value}  # keeps a held-out split's cap
+        else:
+            merged[key] = value
+    return convert(merged, Recipe, what)
+
+
+def load_recipe(
+    inputs: StrPath | Sequence[StrPath],
+    recipe: StrPath | Mapping[str, Any] | None,
+    overrides: Mapping[str, Any],
+) -> tuple[Recipe, Path]:
+    """The recipe that a command or a call asks for, and the folder that its paths start from."""
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if bool(inputs) == (recipe is not None):
+        raise UsageError("give either inputs and a --tokenizer, or a --recipe.")
+    if recipe is None:
+        if "tokenizer" not in overrides:
+            raise UsageError("give a --tokenizer: a Hub name, a folder, a tokenizer.json or `bytes`.")
+        return make_recipe({"sources": {"default": {"inputs": inputs}}}, overrides, "build"), Path.cwd()
+    if isinstance(recipe, Mapping):
+        return make_recipe(recipe, overrides, "the recipe"), Path.cwd()
+    if os.path.exists(tokenizer := overrides.get("tokenizer", "")) and tokenizer != "bytes":
+        overrides = {**overrides, "tokenizer": os.path.abspath(tokenizer)}  # it is not in the file
+    return make_recipe(read_mapping(recipe), overrides, str(recipe)), Path(recipe).absolute().parent

@@ -1,0 +1,64 @@
+"""What a finished build made, and what became of every record that it read."""
+
+from tokenreel.builder.recipe import Recipe
+from tokenreel.store.manifest import SPLITS
+from tokenreel.store.snapshot import Info, Snapshot
+from tokenreel.values import Value
+
+_SKIPS = {
+    "null": "null",
+    "empty": "empty or only whitespace",
+    "no_tokens": "with no tokens",
+    "broken": "broken",
+    "past_cap": "held out past the cap",
+}
+_REMARKS = {
+    "extra_chunks": "more documents came from cutting long ones into chunks",
+    "fim": "documents were rearranged for fill-in-the-middle",
+    "surrogates": "records had lone surrogates, now U+FFFD",
+}
+
+
+class Report(Value, frozen=True):
+    """For each source in `counts`, records = written + null + empty + no_tokens + broken + past_cap."""
+
+    path: str
+    cached: bool  # nothing needed doing
+    info: Info
+    counts: dict[str, dict[str, int]]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        verb = "is up to date" if self.cached else "is built"
+        lines = [f"{self.path} {verb}, with fingerprint {self.info.fingerprint[:16]}"]
+        for name, counts in self.counts.items():
+            fates = [f"{counts['written']:,} written"]
+            fates += [f"{counts[key]:,} {text}" for key, text in _SKIPS.items() if counts[key]]
+            lines.append(f"{name}: {counts['records']:,} records read = {' + '.join(fates)}")
+            lines += [f"  {counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
+            for split, held in self.info.sources[name].items():
+                lines.append(f"  {split}: {held.documents:,} documents, {held.tokens:,} tokens")
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+
+def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
+    info, budgets, warnings = snapshot.info, recipe.budgets(), []
+    for split in SPLITS:
+        for name in recipe.holders(split):
+            held, budget = info.sources[name].get(split), budgets.get(name, {}).get(split, 0)
+            if not held:
+                warnings.append(
+                    f"the {split} split of source {name} is empty. Add documents, or rebuild "
+                    "with other fractions."
+                )
+            elif held.tokens < budget:
+                warnings.append(
+                    f"the {split} split of source {name} fell short: {held.tokens:,} tokens of "
+                    f"the {budget:,} asked for."
+                )
+    keys = ("records", "written", *_SKIPS, *_REMARKS)
+    counts = {
+        name: {key: source.counts.get(key, 0) for key in keys}
+        for name, source in sorted(snapshot.manifest.sources.items())
+    }
+    return Report(str(snapshot.root), cached, info, counts, warnings)

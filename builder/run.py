@@ -1,0 +1,232 @@
+"""One build from start to end: wait for the dataset, compare, claim, tokenize, finish."""
+
+import contextlib
+import errno
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenreel.builder.access import Access
+from tokenreel.builder.inputs.listing import Listing
+from tokenreel.builder.lane import Workshop
+from tokenreel.builder.lease import Watcher, heartbeat
+from tokenreel.builder.progress import Control, Observer, Stopped
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.report import Report, make_report
+from tokenreel.builder.reuse import Comparison, compare, holds_tokens
+from tokenreel.builder.schedule import Schedule
+from tokenreel.builder.vocabulary import describe, find_vocabulary
+from tokenreel.errors import BuildError, DataError, MismatchError, TokenreelError, UsageError
+from tokenreel.pool import Pool, usable_cores
+from tokenreel.store.manifest import FORMAT, Build, Manifest, TokenizerInfo
+from tokenreel.store.records import read_head, record_numbers
+from tokenreel.store.shard import dtype_for
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.writer import Superseded, Writer, foreign_files
+from tokenreel.values import digest, listed
+
+_SLOW_LIBRARY = (
+    "{} is installed, which encodes about 25 times more slowly than tokenizers 1.0. transformers "
+    "requires it, so for speed, build in an environment of its own: pip install '.[build]'"
+)
+
+
+class Job(NamedTuple):
+    recipe: Recipe
+    base: Path  # what the recipe's relative paths start from
+    out: Path
+    workers: int | None = None
+    force: bool = False
+    access: Access = Access()
+
+
+def run_build(job: Job, observer: Observer, control: Control) -> Report:
+    if job.out.resolve() == Path("/"):
+        raise UsageError("the output cannot be /. Name a folder for the dataset.")
+    if job.out.exists() and not job.out.is_dir():
+        raise UsageError(f"the output {job.out} is a file. Name a folder for the dataset.")
+    if job.workers is not None and job.workers < 1:
+        raise UsageError(f"there cannot be {job.workers} workers. Use 1 or more.")
+    try:
+        return _Run(job, observer, control).until_done()
+    except Stopped:
+        raise BuildError("the build was cancelled. The same command carries on.") from None
+    except OSError as error:
+        raise _unwritable(job.out, error) from None
+
+
+class _Run:
+    def __init__(self, job: Job, observer: Observer, control: Control) -> None:
+        self._job, self._observer, self._control = job, observer, control
+        self._root, self._recipe, self._force = job.out, job.recipe, job.force
+        self._recipe_sha256 = digest(job.recipe.canonical())
+        self._vocabulary = find_vocabulary(job.recipe, job.base, job.access)
+        self._watcher = Watcher(job.out)
+        self._note_once = functools.cache(observer.note)
+        self._listing: Listing | None = None
+
+    def until_done(self) -> Report:
+        cached = True
+        while True:
+            last, old = self._wait_for_turn()
+            listing = self._list(old)
+            comparison = compare(self._root, old, self._recipe, self._vocabulary, listing)
+            if comparison.differences:
+                raise MismatchError(
+                    f"{self._root} was built from something else: "
+                    f"{listed(comparison.differences)}. Use another --out, or --force to rebuild."
+                )
+            same = old is not None and old.builds[-1].recipe_sha256 == self._recipe_sha256
+            if old and same and old.status == "complete" and not comparison.work:
+                if len(record_numbers(self._root)) > 1 or (self._root / "staging").exists():
+                    self._tidy(last, old)
+                break
+            cached = False
+            with contextlib.suppress(Superseded), Pool(self._job.workers or usable_cores()) as pool:
+                manifest = self._manifest(old, listing, comparison, pool)
+                self._write(last, manifest, comparison, pool)
+                if not comparison.work.keys() & manifest.builds[-1].ends.keys():
+                    break  # otherwise a source had ended before it gained inputs: they go in next
+        return make_report(Snapshot.open(self._root), self._recipe, cached)
+
+    def _wait_for_turn(self) -> tuple[int, Manifest | None]:
+        """The last record's number, and the manifest to go on from, once nobody else is writing."""
+        while beat := self._watcher.live_writer(max(record_numbers(self._root), default=-1)):
+            self._note_once(
+                f"process {beat.process} on {beat.host} is building {self._root}. This one shows "
+                "its progress, and takes over if it stops."
+            )
+            self._observer.progress(beat.progress)
+            self._control.check(pause=0.25)
+        numbers = record_numbers(self._root)
+        if not numbers:
+            others = list(foreign_files(self._root)) if self._root.exists() else []
+            if others and not record_numbers(self._root):
+                self._refuse_unless_forced(f"holds other things ({listed(others, most=3)})")
+            return -1, None
+        try:
+            head = read_head(self._root)
+        except (DataError, MismatchError):
+            if not self._force or self._recipe.frozen:
+                raise
+            return numbers[-1], None
+        if self._watcher.live_writer(head.number):
+            return self._wait_for_turn()
+        manifest = head.manifest
+        if not holds_tokens(manifest) and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
+            return head.number, None
+        if self._recipe.frozen and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
+            self._refuse_unless_forced("was built from another recipe")
+        if self._force:
+            return head.number, None
+        Snapshot(self._root, head)  # checks sizes
+        return head.number, manifest
+
+    def _refuse_unless_forced(self, problem: str) -> None:
+        if self._recipe.frozen:
+            raise MismatchError(
+                f"{self._root} {problem}, and a frozen recipe builds only into an empty folder or "
+                "its own. Use another --out."
+            )
+        if not self._force:
+            raise MismatchError(
+                f"{self._root} {problem}. Use an empty folder, or --force to build beside them."
+            )
+
+    def _list(self, old: Manifest | None) -> Listing:
+        pinned = old.builds[-1].revisions if old else {}
+        if not self._listing or not pinned.items() <= self._listing.revisions.items():
+            self._listing = Listing(self._recipe, self._job.base, self._root, self._job.access, pinned)
+            for reason, names in self._listing.passed_over.items():
+                self._note_once(f"passed over {len(names):,} ({reason}): {listed(names, most=5)}")
+        return self._listing
+
+    def _manifest(
+        self, old: Manifest | None, listing: Listing, comparison: Comparison, pool: Pool
+    ) -> Manifest:
+        """The record that opens this run."""
+        tokenizer = self._tokenizer(old, pool, encodes=bool(comparison.work))
+        builds = list(old.builds) if old else []
+        unfinished = builds.pop() if old and old.status != "complete" else None
+        if unfinished and unfinished.recipe_sha256 == self._recipe_sha256:
+            builds.append(unfinished)
+        else:
+            inputs = [
+                [name, feed, [(input.name, input.size, input.stamp) for input in found]]
+                for name, feeds in sorted(listing.inputs.items())
+                for feed, found in feeds.items()
+            ]
+            before = old.builds[-1].id if old else ""
+            build = Build(
+                id=digest([before, self._recipe_sha256, tokenizer, inputs]),
+                recipe=self._recipe.canonical(),
+                recipe_sha256=self._recipe_sha256,
+                sources=tuple(sorted(self._recipe.sources)),
+                revisions=listing.revisions,
+                weights=self._recipe.weights,
+                budgets=self._recipe.budgets(),
+            )
+            builds.append(build)
+        dtype = dtype_for(tokenizer.vocab_size)
+        return Manifest(FORMAT, "building", "", dtype, tokenizer, tuple(builds), comparison.sources)
+
+    def _tokenizer(self, old: Manifest | None, pool: Pool, encodes: bool) -> TokenizerInfo:
+        # Loading takes a moment, so the first workers all do it now, side by side.
+        starts = [pool.submit(describe, self._vocabulary) for _ in range(min(pool.workers, 4))]
+        info = starts[0].result()
+        if encodes and info.library.startswith("tokenizers 0."):
+            self._note_once(_SLOW_LIBRARY.format(info.library))
+        if not old or not holds_tokens(old):
+            return info
+        if encodes and info.library != old.tokenizer.library:
+            raise MismatchError(
+                f"{self._root} was tokenized by {old.tokenizer.library} and this is "
+                f"{info.library}, which may give other ids. Install the same version, or rebuild "
+                "with --force."
+            )
+        return replace(old.tokenizer, special_ids=old.tokenizer.special_ids | info.special_ids)
+
+    def _write(self, last: int, manifest: Manifest, comparison: Comparison, pool: Pool) -> None:
+        with contextlib.closing(Writer(self._root, last)) as writer:
+            shop = Workshop(self._recipe, manifest, writer, pool, self._observer)
+            schedule, claimed = Schedule(shop, comparison.work), False
+            try:
+                with heartbeat(writer.staging, lambda: schedule.progress):
+                    writer.claim(manifest, self._vocabulary.definition)
+                    claimed, self._force = True, False
+                    with pool:
+                        schedule.run(self._control)
+                    writer.finish("complete")
+            except BaseException as error:
+                if isinstance(error, Exception) and writer.superseded:
+                    raise Superseded from None
+                if claimed:
+                    self._record_stop(writer, error)
+                raise
+
+    def _record_stop(self, writer: Writer, error: BaseException) -> None:
+        """Tell readers why nothing more is coming, if the disk allows."""
+        with contextlib.suppress(OSError, Superseded, TokenreelError):
+            writer.clear_units()
+            if isinstance(error, KeyboardInterrupt) or self._control.cancelled:
+                writer.finish("cancelled", "the build was cancelled.")
+            elif isinstance(error, Exception) and not isinstance(error, Stopped | Superseded):
+                cause = _unwritable(self._root, error) if isinstance(error, OSError) else error
+                writer.finish("failed", str(cause) or repr(cause))
+
+    def _tidy(self, last: int, manifest: Manifest) -> None:
+        """Clear up after a builder that was killed just as it finished."""
+        with contextlib.suppress(OSError, Superseded):
+            with contextlib.closing(Writer(self._root, last)) as writer:
+                writer.claim(manifest, self._vocabulary.definition)
+
+
+def _unwritable(root: Path, error: OSError) -> BuildError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    fix = "Make room" if full else "Put that right"
+    return BuildError(
+        f"cannot write to {root}: {error.strerror or error}. {fix}; what was committed is kept, "
+        "and the same command carries on."
+    )
