@@ -148,7 +148,9 @@ class _Encoder:
             raise
         except Exception as error:  # the library raises bare Exception
             name = self._task.pieces[batch[0].piece].input.name
-            raise InputError(f"the tokenizer failed on a text in or after {name}: {error}") from None
+            raise InputError(
+                f"the tokenizer failed on a text in or after {name}: {error}"
+            ) from None
         return frames
 
     def _take(self, item: _Item, frames: list[tuple[Tokens, bool]]) -> Fault | None:

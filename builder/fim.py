@@ -1,7 +1,7 @@
 """Fill-in-the-middle: moves a random middle part of a document to its end.
 
-    PSM   <prefix> prefix <suffix> suffix <middle> middle
-    SPM   <prefix> <suffix> suffix <middle> prefix middle
+PSM   <prefix> prefix <suffix> suffix <middle> middle
+SPM   <prefix> <suffix> suffix <middle> prefix middle
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,9 @@ Tokens = NDArray[Any]
 class Framer:
     """`wrapping` is how many tokens each frame gains afterwards, as BOS and EOS."""
 
-    def __init__(self, fim: Fim, tokenizer: Tokenizer, ids: Mapping[str, int], wrapping: int) -> None:
+    def __init__(
+        self, fim: Fim, tokenizer: Tokenizer, ids: Mapping[str, int], wrapping: int
+    ) -> None:
         self._fim, self._tokenizer = fim, tokenizer
         self._prefix, self._suffix, self._middle = (
             np.array([ids[token]]) for token in (fim.prefix, fim.suffix, fim.middle)
@@ -41,7 +43,7 @@ class Framer:
         return list(self._fitted(text, key, self._room))
 
     def _fitted(self, text: str, key: bytes, room: int) -> Iterator[tuple[Tokens, bool]]:
-        """A frame's length is known only once it is tokenized, so guess, and shrink until it fits."""
+        """A frame's length is known only once it is tokenized: guess, and shrink until it fits."""
         start, number, take = 0, 0, room * 4
         while start < len(text):
             chunk = text[start : start + take]
@@ -55,7 +57,9 @@ class Framer:
             elif len(chunk) == 1:
                 raise UsageError("one character does not fit in `chunk_tokens`. Raise it.")
 
-    def _frame(self, chunk: str | Tokens, key: bytes, number: int, tiny: bool) -> tuple[Tokens, bool]:
+    def _frame(
+        self, chunk: str | Tokens, key: bytes, number: int, tiny: bool
+    ) -> tuple[Tokens, bool]:
         apply, order, *cuts = (
             xxhash.xxh3_64_intdigest(key, seed=4 * number + draw) / 2**64 for draw in range(4)
         )

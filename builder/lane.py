@@ -43,7 +43,10 @@ class Lane:
         source = shop.manifest.sources[name]
         self._budgets = shop.manifest.builds[-1].budgets.get(name, {})
         self._tokens = Counter(
-            {split: sum(shard.tokens for shard in shards) for split, shards in source.splits.items()}
+            {
+                split: sum(shard.tokens for shard in shards)
+                for split, shards in source.splits.items()
+            }
         )
         self._number = sum(map(len, source.receipts.values()))  # of the next unit to commit
         self._running: deque[tuple[Task, Future[Outcome]]] = deque()
@@ -84,7 +87,9 @@ class Lane:
             return None
         tokens = max(self._stored_left, 0) * measured["tokens"] / max(measured["stored"], 1)
         if (needed := self._limits().get("train")) is not None:
-            tokens = min(tokens, needed * measured["tokens"] / (measured["train"] or measured["tokens"]))
+            tokens = min(
+                tokens, needed * measured["tokens"] / (measured["train"] or measured["tokens"])
+            )
         return tokens, tokens * measured["written"] / measured["tokens"]
 
     def start_unit(self) -> None:
@@ -189,7 +194,9 @@ class Lane:
             last = last and (outcome.complete or index + 1 < len(outcome.readings))
             offset = part.start if isinstance(part, Lines) else 0
             path = os.fsencode(input.path).decode(errors="backslashreplace")
-            readings.append(Reading(input.name, path, input.size, input.stamp, items, offset, last, sha256))
+            readings.append(
+                Reading(input.name, path, input.size, input.stamp, items, offset, last, sha256)
+            )
             self._items = 0 if last else self._items + items
         skipped = [described(fault) for fault in outcome.skipped]
         receipt = msgspec.json.encode(Receipt(readings, skipped))
@@ -198,7 +205,9 @@ class Lane:
             Commit(
                 source=self.name,
                 feed=task.feed,
-                receipt=write_file(task.folder, unit_stem(task.feed, task.number), "receipt", receipt),
+                receipt=write_file(
+                    task.folder, unit_stem(task.feed, task.number), "receipt", receipt
+                ),
                 shards={
                     split: replace(shard, line_offset=line_offset)
                     for split, shard in outcome.shards.items()

@@ -124,7 +124,9 @@ def _reads_the_same(input: Input, readings: list[Reading], source: SourceRecipe,
             fingerprint = Fingerprint()
             for record in itertools.islice(records, reading.items):
                 text = record[1]
-                fingerprint.add(record, text_key(utf8(text)[1], seed) if isinstance(text, str) else b"")
+                fingerprint.add(
+                    record, text_key(utf8(text)[1], seed) if isinstance(text, str) else b""
+                )
             if fingerprint.hexdigest() != reading.sha256:
                 return False
         return not readings[-1].last or all(text is Blank.LINE for _, text, _ in records)

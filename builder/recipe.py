@@ -197,8 +197,12 @@ def load_recipe(
         raise UsageError("give either inputs and a --tokenizer, or a --recipe.")
     if recipe is None:
         if "tokenizer" not in overrides:
-            raise UsageError("give a --tokenizer: a Hub name, a folder, a tokenizer.json or `bytes`.")
-        return make_recipe({"sources": {"default": {"inputs": inputs}}}, overrides, "build"), Path.cwd()
+            raise UsageError(
+                "give a --tokenizer: a Hub name, a folder, a tokenizer.json or `bytes`."
+            )
+        return make_recipe(
+            {"sources": {"default": {"inputs": inputs}}}, overrides, "build"
+        ), Path.cwd()
     if isinstance(recipe, Mapping):
         return make_recipe(recipe, overrides, "the recipe"), Path.cwd()
     if os.path.exists(tokenizer := overrides.get("tokenizer", "")) and tokenizer != "bytes":

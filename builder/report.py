@@ -20,7 +20,7 @@ _REMARKS = {
 
 
 class Report(Value, frozen=True):
-    """For each source in `counts`, records = written + null + empty + no_tokens + broken + past_cap."""
+    """In each source's counts, records = written + null + empty + no_tokens + broken + past_cap"""
 
     path: str
     cached: bool  # nothing needed doing

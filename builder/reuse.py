@@ -50,7 +50,9 @@ def compare(
         met = trained >= budgets.get(name, {}).get("train", math.inf)
         for feed in {**inputs, **source.receipts}:
             receipts = source.receipts.get(feed, ())
-            left = remaining(root, receipts, inputs.get(feed, ()), source_recipe, recipe.seed, reread)
+            left = remaining(
+                root, receipts, inputs.get(feed, ()), source_recipe, recipe.seed, reread
+            )
             differences += left.differences
             if left.inputs and not (feed == "train" and met):
                 work.setdefault(name, {})[feed] = left
@@ -60,7 +62,10 @@ def compare(
 def _differences(
     manifest: Manifest, recipe: Recipe, vocabulary: Vocabulary, kept: list[str]
 ) -> list[str]:
-    old, info = convert(manifest.builds[-1].recipe, Recipe, "the recorded recipe"), manifest.tokenizer
+    old, info = (
+        convert(manifest.builds[-1].recipe, Recipe, "the recorded recipe"),
+        manifest.tokenizer,
+    )
     sha256 = tokenizer_file(vocabulary.definition).sha256
     if sha256 != info.file.sha256:
         return [
@@ -87,11 +92,17 @@ def _differences(
             pairs.append((f"source {name}", "listed", None))
             continue
         pairs += [
-            (f"{key} of source {name}", getattr(old.sources[name], key), getattr(recipe.sources[name], key))
+            (
+                f"{key} of source {name}",
+                getattr(old.sources[name], key),
+                getattr(recipe.sources[name], key),
+            )
             for key in SourceRecipe.__struct_fields__
             if key not in _MAY_CHANGE
         ]
-    return [f"{what} was {_shown(was)} and is {_shown(now)}" for what, was, now in pairs if was != now]
+    return [
+        f"{what} was {_shown(was)} and is {_shown(now)}" for what, was, now in pairs if was != now
+    ]
 
 
 def _shown(value: object) -> str:

@@ -138,7 +138,9 @@ class _Run:
     def _list(self, old: Manifest | None) -> Listing:
         pinned = old.builds[-1].revisions if old else {}
         if not self._listing or not pinned.items() <= self._listing.revisions.items():
-            self._listing = Listing(self._recipe, self._job.base, self._root, self._job.access, pinned)
+            self._listing = Listing(
+                self._recipe, self._job.base, self._root, self._job.access, pinned
+            )
             for reason, names in self._listing.passed_over.items():
                 self._note_once(f"passed over {len(names):,} ({reason}): {listed(names, most=5)}")
         return self._listing
@@ -218,9 +220,11 @@ class _Run:
 
     def _tidy(self, last: int, manifest: Manifest) -> None:
         """Clear up after a builder that was killed just as it finished."""
-        with contextlib.suppress(OSError, Superseded):
-            with contextlib.closing(Writer(self._root, last)) as writer:
-                writer.claim(manifest, self._vocabulary.definition)
+        with (
+            contextlib.suppress(OSError, Superseded),
+            contextlib.closing(Writer(self._root, last)) as writer,
+        ):
+            writer.claim(manifest, self._vocabulary.definition)
 
 
 def _unwritable(root: Path, error: OSError) -> BuildError:

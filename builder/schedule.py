@@ -16,7 +16,9 @@ class Schedule:
         self._shop = shop
         ended = shop.manifest.builds[-1].ends
         self._lanes = [
-            Lane(shop, name, work.get(name, {})) for name in shop.recipe.sources if name not in ended
+            Lane(shop, name, work.get(name, {}))
+            for name in shop.recipe.sources
+            if name not in ended
         ]
         self._ended_tokens = sum(e.tokens for splits in ended.values() for e in splits.values())
         self._start = time.monotonic(), self._tokens()

@@ -129,8 +129,8 @@ class Cutter:
         if input.format == "parquet":
             yield from self._parquet(input, resume.items)
         elif input.format == "arrow":
-            records = itertools.islice(read_records(input, self._source), resume.items, None)
-            yield from self._parsed(input, records, lambda size: size)
+            rest = itertools.islice(read_records(input, self._source), resume.items, None)
+            yield from self._parsed(input, rest, lambda size: size)
         else:
             with open_text(input, self._source.encoding) as stream:
                 parser = choose_parser(input, stream.text, self._source)

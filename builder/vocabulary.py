@@ -34,8 +34,8 @@ def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
     definition = read("tokenizer.json")
     if definition is None:
         raise NotFoundError(
-            f"the tokenizer {name} has no tokenizer.json. If it has only older files, make one "
-            "with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
+            f"there is no tokenizer.json in {name}. Check the name; if it has only older files, "
+            "make one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
         )
     eos, bos = (
         _configured(role, name, read) if token == "auto" else token

@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from tokenreel.builder.inputs.records import (
     MAX_DOCUMENT_BYTES,
@@ -43,7 +44,7 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
         else:
             return
         delimiter = named or _delimiter(header, usual, source.text_key)
-        quoting = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
         rows = csv.reader(
             itertools.chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True
         )

@@ -10,9 +10,9 @@ from tokenreel.builder.inputs.records import Input, Record
 from tokenreel.builder.inputs.streams import COMPRESSED_SUFFIXES, open_text, read_lines
 from tokenreel.builder.recipe import SourceRecipe
 
-_TEXT = """txt text md markdown rst tex adoc org html htm xml css scss sql sh bash zsh ps1 py pyi pyx
-c h cc cpp cxx hpp cu cuh rs go java kt scala swift m cs js jsx mjs ts tsx vue rb php pl pm lua r jl
-hs ml ex exs erl clj lisp dart zig f90 asm s v proto cmake toml yaml yml ini cfg"""
+_TEXT = """txt text md markdown rst tex adoc org html htm xml css scss sql sh bash zsh ps1 py pyi
+pyx c h cc cpp cxx hpp cu cuh rs go java kt scala swift m cs js jsx mjs ts tsx vue rb php pl pm lua
+r jl hs ml ex exs erl clj lisp dart zig f90 asm s v proto cmake toml yaml yml ini cfg"""
 _SUFFIXES = {
     "json": ("json", "jsonl", "ndjson", "jsonlines", "ldjson"),
     "parquet": ("parquet", "parq", "pq"),
@@ -40,9 +40,13 @@ def format_of(name: str) -> str | None:
 
 def choose_parser(input: Input, stream: io.BufferedReader, source: SourceRecipe) -> Parser:
     if input.format == "json":
-        return Parser(stream=json.parse_spread) if json.is_spread(stream) else Parser(json.parse_lines)
+        return (
+            Parser(stream=json.parse_spread) if json.is_spread(stream) else Parser(json.parse_lines)
+        )
     if input.format == "csv":
-        return Parser(stream=csv.parse_tsv if _suffix(input.name) in (".tsv", ".tab") else csv.parse_csv)
+        return Parser(
+            stream=csv.parse_tsv if _suffix(input.name) in (".tsv", ".tab") else csv.parse_csv
+        )
     if source.document == "line":
         return Parser(text.parse_lines)
     return Parser(stream=text.parse_file if source.document == "file" else text.parse_paragraphs)
@@ -52,7 +56,9 @@ def read_records(input: Input, source: SourceRecipe) -> Iterator[Record]:
     if input.format in _STORED_AS_IS:
         from tokenreel.builder.inputs import tables
 
-        yield from (tables.read_parquet if input.format == "parquet" else tables.read_arrow)(input, source)
+        yield from (tables.read_parquet if input.format == "parquet" else tables.read_arrow)(
+            input, source
+        )
         return
     with open_text(input, source.encoding) as (stream, _):
         yield from parse(choose_parser(input, stream, source), stream, source)

@@ -55,7 +55,9 @@ def list_files(wanted: HubInput, commit: str, split: str) -> list[tuple[str, int
         return _retried(lambda: _list_files(hub.HfFileSystem(), wanted, commit, split))
 
 
-def _list_files(files: Any, wanted: HubInput, commit: str, split: str) -> list[tuple[str, int, str]]:
+def _list_files(
+    files: Any, wanted: HubInput, commit: str, split: str
+) -> list[tuple[str, int, str]]:
     top = f"datasets/{wanted.repo}@{commit}/"
     if not wanted.path:
         infos = [files.info(url) for url in _split_files(wanted, commit, wanted.split or split)]
@@ -73,8 +75,9 @@ def _split_files(wanted: HubInput, commit: str, split: str) -> list[str]:
     try:
         builder = datasets.load_dataset_builder(wanted.repo, wanted.config, revision=commit)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
+        reason = " ".join(str(error).partition("Example of")[0].split())
         raise UsageError(
-            f"cannot choose the files of {wanted.repo}: {str(error).partition('Example of')[0].strip()} "
+            f"cannot choose the files of {wanted.repo}: {reason} "
             f"Add ?config=NAME to the input, or name files: hf://datasets/{wanted.repo}/PATH."
         ) from None
     splits = {str(name): urls for name, urls in builder.config.data_files.items()}
@@ -86,12 +89,13 @@ def _split_files(wanted: HubInput, commit: str, split: str) -> list[str]:
 
 
 def read_model_file(repo: str, revision: str | None, name: str) -> bytes | None:
-    with _hub(f"the tokenizer {repo}, which is not a local path,") as hub:
+    with _hub(f"the tokenizer {repo} (no local path has that name)") as hub:
         try:
             return Path(hub.hf_hub_download(repo, name, revision=revision)).read_bytes()
-        except hub.errors.LocalEntryNotFoundError:
-            raise  # the Hub did not answer, which is not to say that the file is absent
-        except hub.errors.EntryNotFoundError:
+        except hub.errors.EntryNotFoundError as error:
+            silent = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if silent and _status(error.__cause__) != 404:
+                raise  # the Hub did not answer, which is not to say that the file is absent
             return None
 
 
@@ -145,7 +149,7 @@ class RemoteFile(io.RawIOBase):
             return _retried(get)
 
 
-def _status(error: Exception) -> int | None:
+def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -21,13 +22,31 @@ from tokenreel.values import listed
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
+def check_places(recipe: Recipe, base: Path, access: Access) -> None:
+    """Refuse a recipe that names a forbidden place, before anything shows what exists there."""
+    for source in recipe.sources.values():
+        for pattern in itertools.chain(*source.feeds.values()):
+            if "://" in pattern:
+                wanted = hub.parse_url(pattern)
+                access.remote(f"hf://datasets/{wanted.repo}/{wanted.path}")
+            else:
+                fixed = re.split(r"[^/]*[*?\[]", os.path.expanduser(pattern))[0]
+                access.local(base / fixed, pattern)
+
+
 class Listing:
     """`inputs[source][split]` is in reading order. `revisions` pins each Hub dataset's commit."""
 
     def __init__(
         self, recipe: Recipe, base: Path, out: Path, access: Access, pinned: Mapping[str, str]
     ) -> None:
-        self._base, self._out, self._access, self._pinned = base, os.path.realpath(out), access, pinned
+        self._base, self._out, self._access, self._pinned = (
+            base,
+            os.path.realpath(out),
+            access,
+            pinned,
+        )
+        check_places(recipe, base, access)
         self.revisions: dict[str, str] = {}
         self.passed_over: dict[str, list[str]] = {}  # by reason
         self.inputs = {
@@ -53,25 +72,24 @@ class Listing:
         def seeded(input: Input) -> bytes:
             return hashlib.sha256(f"{recipe.seed}/{input.name}".encode()).digest()
 
-        return sorted(inputs.values(), key=seeded) if source.shuffle_files else list(inputs.values())
+        return (
+            sorted(inputs.values(), key=seeded) if source.shuffle_files else list(inputs.values())
+        )
 
     def _remote(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
         wanted = hub.parse_url(url)
         top, key = f"hf://datasets/{wanted.repo}", f"{wanted.repo}@{wanted.revision}"
-        self._access.remote(f"{top}/{wanted.path}")
         commit = self.revisions.get(key) or self._pinned.get(key) or hub.resolve_commit(wanted)
         self.revisions[key] = commit
         files = {f"{top}/{file[0]}": file for file in hub.list_files(wanted, commit, split)}
         for name, format in self._formats(list(files), source):
             path, size, stamp = files[name]
-            if not name.startswith(top) or "@" in path.partition("/")[0] or ".." in path.split("/"):
+            if path.startswith("datasets/") and "@" in path:
                 raise InputError(f"the card of {wanted.repo} names {path}, which is outside it.")
             yield Input(name, f"{top}@{commit}/{path}", size, stamp, format)
 
     def _local(self, pattern: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
         pattern = os.path.expanduser(pattern)
-        fixed = re.split(r"[^/]*[*?\[]", pattern)[0]
-        self._access.local(self._base / fixed, pattern)  # before anything shows what exists there
         path = self._base / pattern
         if path.is_file():
             format = source.format or format_of(pattern)
@@ -126,7 +144,9 @@ class Listing:
         elif "state.json" in entries and "dataset_info.json" in entries:
             state = Path(self._access.local(self._base / name / "state.json", name))
             try:
-                wanted = {file["filename"] for file in json.loads(state.read_bytes())["_data_files"]}
+                wanted = {
+                    file["filename"] for file in json.loads(state.read_bytes())["_data_files"]
+                }
             except (OSError, ValueError, LookupError, TypeError):
                 raise InputError(f"{name}/state.json does not list its data files.") from None
         else:

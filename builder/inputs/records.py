@@ -36,7 +36,9 @@ class Blank(enum.Enum):
 # The line or row number, the text (None if null), and the record's own id.
 Record = tuple[int, str | Broken | Blank | None, str | None]
 
-TOO_LARGE = Broken(f"the record is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, the limit on one document")
+TOO_LARGE = Broken(
+    f"the record is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, the limit on one document"
+)
 NOT_UTF8 = Broken("it is not UTF-8; name the file's encoding with --encoding, such as cp1252")
 _MISSING = object()
 
@@ -72,7 +74,8 @@ def as_text(value: Any, what: str) -> str | Broken | None:
             return as_text(value.decode(), what)
         except UnicodeDecodeError:
             return Broken(f"{what} holds bytes that are not UTF-8")
-    kind = {dict: "an object", list: "a list"}.get(type(value), f"the value {value}")
+    kinds: dict[type, str] = {dict: "an object", list: "a list"}
+    kind = kinds.get(type(value)) or f"the value {value}"
     return Broken(f"{what} is {kind}, not text; set --text-key to a field that holds a string")
 
 

@@ -54,7 +54,9 @@ class _Compression(NamedTuple):
 # Each of these reads every member or frame, and raises on a cut file.
 _COMPRESSIONS = (
     _Compression((".gz", ".gzip"), re.compile(rb"\x1f\x8b"), _gzip),
-    _Compression((".zst", ".zstd"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd),
+    _Compression(
+        (".zst", ".zstd"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd
+    ),
     _Compression((".xz",), re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
     _Compression((".bz2",), re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), _bzip2),
 )
@@ -71,14 +73,16 @@ def open_stored(input: Input) -> Iterator[io.BufferedReader]:
     if input.remote:
         from tokenreel.builder.inputs.hub import RemoteFile
 
-        with io.BufferedReader(RemoteFile(input)) as remote:
+        remote: io.BufferedReader = io.BufferedReader(RemoteFile(input))
+        with remote:
             yield remote
         return
     try:
         raw = io.FileIO(input.path)
     except OSError as error:
         raise InputError(f"cannot read {input.name}: {error.strerror}.") from None
-    with io.BufferedReader(raw, min(input.size + 1, _BUFFER)) as file:
+    file: io.BufferedReader = io.BufferedReader(raw, min(input.size + 64, _BUFFER))
+    with file:
         check_unchanged(input, file)
         yield file
         check_unchanged(input, file)

@@ -73,7 +73,9 @@ def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Itera
 
 def _columns(names: list[str], source: SourceRecipe) -> list[str]:
     """The columns that hold the text and the id, or none if the text's is missing."""
-    text, name = (key if key in names else key.partition(".")[0] for key in (source.text_key, source.id_key))
+    text, name = (
+        key if key in names else key.partition(".")[0] for key in (source.text_key, source.id_key)
+    )
     return [column for column in names if column in (text, name)] if text in names else []
 
 

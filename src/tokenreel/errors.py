@@ -37,6 +37,4 @@ class UnavailableError(TokenreelError):
     """A server cannot be reached, or the rows asked for are not built yet."""
 
 
-ERRORS: dict[str, type[TokenreelError]] = {
-    kind.__name__: kind for kind in (TokenreelError, *TokenreelError.__subclasses__())
-}
+ERRORS = {kind.__name__: kind for kind in TokenreelError.__subclasses__()}

@@ -65,4 +65,5 @@ def _hash(digit: Keys, base: Keys, key: Keys) -> Keys:
 
 def _wrap(values: Keys, base: Keys) -> Keys:
     """`values % base` for values below twice the base: the unsigned difference wraps if too low."""
-    return np.minimum(values, values - base)
+    wrapped: Keys = np.minimum(values, values - base)
+    return wrapped

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.errors import DataError
+from tokenreel.errors import DataError, UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.array import Ints, ShardFiles
 from tokenreel.store.files import REPAIR
@@ -42,7 +42,7 @@ class Deriver(NamedTuple):
 _row_counts: dict[tuple[str, Deriver], int] = {}
 
 
-def count_rows(shards: Sequence[ShardFiles], deriver: Deriver, workers: int = 0) -> list[int]:
+def count_rows(shards: Sequence[ShardFiles], deriver: Deriver) -> list[int]:
     """Each shard's rows. Large missing indexes are derived by other processes, in parallel."""
     missing = []
     for shard in shards:
@@ -56,7 +56,7 @@ def count_rows(shards: Sequence[ShardFiles], deriver: Deriver, workers: int = 0)
     if sum(shard.ends[1] for shard in missing) <= _INLINE_BYTES:
         counts = [_rows(shard, deriver) for shard in missing]
     else:
-        with Pool(workers or usable_cores()) as pool:
+        with Pool(usable_cores()) as pool:
             futures = [pool.submit(_rows, shard, deriver) for shard in missing]
             counts = [future.result() for future in futures]
     for shard, count in zip(missing, counts, strict=True):
@@ -72,6 +72,14 @@ def read_table(shard: ShardFiles, deriver: Deriver) -> Ints:
         return _derive(shard, deriver).table
     with Pool(1) as pool:
         return pool.submit(_derive, shard, deriver).result().table
+
+
+def ensure_cached(shard: ShardFiles, deriver: Deriver) -> None:
+    path = _path(shard, deriver)
+    if not _load(path) and not (_derive(shard, deriver) and _load(path)):
+        raise UsageError(
+            f"cannot keep indexes in {path.parent}. Set TOKENREEL_CACHE to a writable folder."
+        )
 
 
 def _rows(shard: ShardFiles, deriver: Deriver) -> int:

@@ -7,13 +7,12 @@ from pathlib import Path
 from tokenreel.store.snapshot import Snapshot
 
 
-def local_folder(name: str) -> Path:
-    return Path(name).expanduser().absolute()
-
-
 class Catalog:
-    def __init__(self, locate: Callable[[str], Path] = local_folder) -> None:
-        self._locate = locate
+    """By default a name is a path, from the working folder at the time the catalog was made."""
+
+    def __init__(self, locate: Callable[[str], Path] | None = None) -> None:
+        base = Path() if locate else Path.cwd()
+        self._locate = locate or (lambda name: base / Path(name).expanduser())
         self._snapshots: dict[Path, Snapshot] = {}
         self._locks: dict[Path, threading.Lock] = {}
 

@@ -12,8 +12,10 @@ from tokenreel.store.array import Ints, TokenArray, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.selection import Selection, Selector, Share
+from tokenreel.stream.settings import Settings
 
 MAX_STEP_TOKENS = 2**26  # for one rank
+POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 
 # A message costs about the same whatever its size, until it outgrows the processor's cache.
 _CHUNK_BYTES = 512 * 1024
@@ -57,9 +59,9 @@ class Request(NamedTuple):
     max_steps: int | None = None  # the stream ends before this step
 
 
-def check_share(plan: Plan, share: Share) -> None:
-    share.check(plan.settings.global_batch_size)
-    tokens = plan.settings.global_batch_size // share.world_size * plan.settings.width
+def check_share(settings: Settings, share: Share) -> None:
+    share.check(settings.global_batch_size)
+    tokens = settings.global_batch_size // share.world_size * settings.width
     if tokens > MAX_STEP_TOKENS:
         raise UsageError(
             f"one rank's step would have {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,}. "
@@ -70,7 +72,7 @@ def check_share(plan: Plan, share: Share) -> None:
 def stream(catalog: Catalog, request: Request) -> Iterator[Chunk | Waiting]:
     """Every step from the cursor on, across epochs. The first chunk is one step, to come soon."""
     dataset, plan, cursor, share, max_steps = request
-    check_share(plan, share)
+    check_share(plan.settings, share)
     while True:
         selector = Selector(catalog, dataset, plan)
         plan, ordering = selector.plan, selector.ordering

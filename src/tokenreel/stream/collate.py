@@ -17,7 +17,7 @@ class Collated(NamedTuple):
 
 
 def collate(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Settings) -> Collated:
-    """Rows lie end to end in `tokens`, with segments starting at `breaks`. No rows give a filler."""
+    """Rows lie end to end in `tokens`, and segments start at `breaks`. No rows give a filler."""
     shift, rows = int(settings.shift), len(lengths)
     target_key = "targets" if shift else "labels"
     if settings.layout == "packed" and rows and not settings.document_mask:

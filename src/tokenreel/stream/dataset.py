@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenreel.store.mappings import mapped
 from tokenreel.store.shard import Origin, read_origins
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.catalog import Catalog, local_folder
+from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import read
 from tokenreel.stream.collate import collate
 from tokenreel.stream.plan import Plan
@@ -28,9 +28,9 @@ def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
 
 class Dataset:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = local_folder(os.fspath(path))
         self._catalog = Catalog()
-        self._snapshot = self._catalog.open(str(self.path))
+        self._snapshot = self._catalog.open(os.fspath(path))
+        self.path = self._snapshot.root
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.path,)

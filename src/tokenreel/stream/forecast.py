@@ -1,9 +1,10 @@
 """What a run will read, worked out from the plan and the indexes alone."""
 
+import copy
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenreel.errors import UsageError
 from tokenreel.order.mixture import MAX_POSITION
@@ -30,17 +31,11 @@ class Forecast(Value, frozen=True):
     tokens: int
     dropped_rows: int  # skipped at the ends of epochs
     padding_tokens: int  # in rows; filler rows are not counted
+    unbucketed_padding_tokens: int | None  # what it would be without `bucket_steps`
     sources: dict[str, SourceForecast]
 
 
-class Batching(NamedTuple):
-    """How steps are divided into batches, which decides the padding of layout="documents"."""
-
-    world_size: int
-    micro_batch_size: int
-
-
-def selections(selector: Selector, seed: int, steps: range) -> Iterator[Selection]:
+def _selections(selector: Selector, seed: int, steps: range) -> Iterator[Selection]:
     """The rows of `steps` for all ranks together, a block of steps at a time."""
     settings = selector.plan.settings
     group = max(settings.bucket_steps, 1)
@@ -49,12 +44,27 @@ def selections(selector: Selector, seed: int, steps: range) -> Iterator[Selectio
         yield selector.select(seed, steps[first : first + block], Share())
 
 
-def forecast(selector: Selector, max_steps: int | None, batching: Batching) -> Forecast:
+def epoch_rows(
+    selector: Selector, epoch: int, max_steps: int | None
+) -> Iterator[tuple[Ints, Ints]]:
+    """The sources and ids of the rows that an epoch delivers, in order, a block at a time."""
+    steps = selector.ordering.epoch_steps(epoch, max_steps)
+    blocks = _selections(selector, selector.plan.settings.seed, steps)
+    return ((block.sources, block.ids) for block in blocks)
+
+
+def forecast(
+    selector: Selector,
+    max_steps: int | None,
+    world_size: int = 1,
+    micro_batch_size: int | None = None,
+) -> Forecast:
     """Forecast `max_steps` steps, or else the whole run if it ends, or else one epoch."""
     plan, ordering, settings = selector.plan, selector.ordering, selector.plan.settings
     if plan.growing:
         raise UsageError("the build is not finished, so its sizes are unknown. Ask when it is.")
-    timeline = ordering.timeline
+    timeline, unbucketed = ordering.timeline, None
+    batching = world_size, Share(0, world_size).micro_batch(timeline.batch_size, micro_batch_size)
     if max_steps is None:
         ends = timeline.end < MAX_POSITION
         max_steps = timeline.steps if ends else len(timeline.epoch_steps(0))
@@ -66,6 +76,10 @@ def forecast(selector: Selector, max_steps: int | None, batching: Batching) -> F
         tokens, padding = rows.astype(object) * settings.seq_len, 0
     else:
         rows, tokens, padding = _walk(selector, steps, batching)
+    if settings.bucket_steps:
+        plain_order = copy.copy(selector)
+        plain_order.plan = replace(plan, settings=replace(settings, bucket_steps=0))
+        unbucketed = _walk(plain_order, steps, batching)[2]
     passes = ordering.counts(reached) / ordering.sizes
     last_rows = ordering.blend.positions(ordering.sizes - 1).tolist()
     sources = {}
@@ -80,7 +94,9 @@ def forecast(selector: Selector, max_steps: int | None, batching: Batching) -> F
             remainder_tokens=remainder if settings.layout == "packed" else 0,
         )
     delivered = int(rows.sum())
-    return Forecast(len(steps), delivered, int(tokens.sum()), reached - delivered, padding, sources)
+    return Forecast(
+        len(steps), delivered, int(tokens.sum()), reached - delivered, padding, unbucketed, sources
+    )
 
 
 def _delivered(ordering: Ordering, steps: range) -> Ints:
@@ -95,11 +111,11 @@ def _delivered(ordering: Ordering, steps: range) -> Ints:
     return rows
 
 
-def _walk(selector: Selector, steps: range, batching: Batching) -> tuple[Ints, Ints, int]:
+def _walk(selector: Selector, steps: range, batching: tuple[int, int]) -> tuple[Ints, Ints, int]:
     """Rows vary in length, so go through them all. Gives rows and tokens by source, and padding."""
     settings, count = selector.plan.settings, len(selector.plan.pins)
     rows, tokens, padding = np.zeros(count, np.int64), np.zeros(count, np.int64), 0
-    for selection in selections(selector, settings.seed, steps):
+    for selection in _selections(selector, settings.seed, steps):
         lengths = input_lengths(selection.lengths, settings)
         rows += np.bincount(selection.sources, minlength=count)
         np.add.at(tokens, selection.sources, lengths)
@@ -110,7 +126,8 @@ def _walk(selector: Selector, steps: range, batching: Batching) -> tuple[Ints, I
     return rows, tokens, padding
 
 
-def _batch_starts(step_rows: Ints, batching: Batching) -> Ints:
+def _batch_starts(step_rows: Ints, batching: tuple[int, int]) -> Ints:
+    """The first row of each batch, for a world size and a micro-batch size."""
     world_size, micro = batching
     edges = step_rows[:, None] * np.arange(world_size + 1) // world_size
     shares = np.diff(edges).ravel()

@@ -14,6 +14,10 @@ from tokenreel.stream.plan import Plan
 from tokenreel.values import suggest
 
 
+class LengthUnknownError(UnavailableError, TypeError):
+    """Also a TypeError, which is how `list`, tqdm and others expect `len` to decline."""
+
+
 class Ordering:
     def __init__(self, plan: Plan) -> None:
         self.plan, settings = plan, plan.settings
@@ -67,6 +71,17 @@ class Ordering:
         whole, part = (np.bincount(rows, minlength=count) for rows in (sources, sources[:offset]))
         return epochs * whole + part
 
+    def epoch_steps(self, epoch: int, max_steps: int | None) -> range:
+        if self.plan.growing:
+            raise LengthUnknownError(
+                "the length of an epoch is unknown until the build is finished. Iterate without "
+                "it, or set the run's length with max_steps."
+            )
+        if epoch < 0:
+            raise UsageError(f"there is no epoch {epoch}. Epochs count from 0.")
+        steps = self.timeline.epoch_steps(epoch)
+        return steps if max_steps is None else steps[: max(max_steps - steps.start, 0)]
+
     def step_at(self, cursor: Cursor) -> int:
         batch_size = self.timeline.batch_size
         if self.plan.growing and (cursor.epoch or cursor.offset > self.ready_steps * batch_size):
@@ -84,7 +99,9 @@ class Ordering:
         """While a build runs: how many steps, with the cursor after them, can no longer change."""
         settings, timeline = self.plan.settings, self.timeline
         window = settings.block_rows if settings.shuffle == "window" else 1
-        final = [pin.rows // window * window if pin.build else MAX_POSITION for pin in self.plan.pins]
+        final = [
+            pin.rows // window * window if pin.build else MAX_POSITION for pin in self.plan.pins
+        ]
         # The epoch must be known to go on after the step: by one row, or by a step under `drop`.
         margin = timeline.batch_size if settings.epoch_end == "drop" else 1
         known = sum(pin.rows for pin in self.plan.pins) - margin

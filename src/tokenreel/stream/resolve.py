@@ -35,7 +35,11 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
         if other not in snapshots:
             snapshots[other] = catalog.open(other)
             _check_same_tokenizer(main, snapshots[other])
-        pins.append(_pin(snapshots[other], Pin(name=name, dataset=other, source=source, digest=""), settings))
+        pins.append(
+            _pin(
+                snapshots[other], Pin(name=name, dataset=other, source=source, digest=""), settings
+            )
+        )
 
     pins = _with_rows(pins, settings)
     plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
@@ -95,7 +99,9 @@ def _pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
     if not settings.follow:
         return pin_source(snapshot, build, blank, settings).pin
     # The plan names the build alone, so it is the same whenever it is made.
-    return replace(blank, digest=snapshot.split(blank.source, settings.split).digests[0], build=build.id)
+    return replace(
+        blank, digest=snapshot.split(blank.source, settings.split).digests[0], build=build.id
+    )
 
 
 def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
@@ -128,7 +134,9 @@ def _phases(
     if timeline.drops_all:
         return tuple(phases)  # there are no steps to schedule
     for change in settings.schedule:
-        start = timeline.start(change.step or _step_after(int(change.tokens or 0), timeline, settings))
+        start = timeline.start(
+            change.step or _step_after(int(change.tokens or 0), timeline, settings)
+        )
         if not phases[-1].start < start <= MAX_POSITION:
             raise UsageError(
                 "each entry of the schedule must fall in a later step than the one before it, "

@@ -10,7 +10,7 @@ from tokenreel.order.keys import as_keys, derive, root_key
 from tokenreel.order.permutation import permute
 from tokenreel.store.array import Ints, concatenate, groups, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.layouts.base import Spans
+from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.pins import find_pinned
 from tokenreel.stream.plan import Plan
@@ -29,11 +29,22 @@ class Share(NamedTuple):
             raise UsageError(
                 f"rank {rank} of world_size {world_size} does not exist. Ranks count from 0."
             )
-        if batch_size % world_size:
+        if spare := batch_size % world_size:
             raise UsageError(
                 f"{world_size} ranks cannot share a global_batch_size of {batch_size} equally. "
-                f"Use a multiple of {world_size}, such as {-(-batch_size // world_size) * world_size}."
+                f"Use a multiple of {world_size}, such as {batch_size - spare + world_size}."
             )
+
+    def micro_batch(self, batch_size: int, asked: int | None) -> int:
+        """The rows in one of this rank's batches: `asked`, or else all of its part of a step."""
+        self.check(batch_size)
+        rows = batch_size // self.world_size
+        if asked and rows % asked:
+            raise UsageError(
+                f"each rank has {rows} rows a step, which micro_batch_size={asked} does not "
+                f"divide. Use a divisor of {rows}."
+            )
+        return asked or rows
 
 
 class Selection(NamedTuple):
@@ -66,6 +77,10 @@ class Selector:
         self.array = concatenate(arrays)
         self.document_bases = starts_of([array.documents for array in arrays])
         self._token_bases = starts_of([array.tokens for array in arrays])
+
+    def prepare(self) -> int:
+        """Check that the layout's indexes are whole and in the cache. Gives their number."""
+        return sum(layout.prepare() for layout in self._layouts if isinstance(layout, Indexed))
 
     def select(self, seed: int, steps: range, share: Share) -> Selection:
         timeline = self.ordering.timeline

@@ -60,7 +60,8 @@ class Settings(Value, frozen=True, kw_only=True):
 
     shuffle: Shuffle | None = None
     block_rows: _Positive = 8192
-    row_ids: tuple[_Natural | tuple[str, _Natural], ...] | None = None
+    # No bounds here: msgspec 0.23 crashes on a bounded int in a union with a fixed tuple.
+    row_ids: tuple[int | tuple[str, int], ...] | None = None
     max_rows: _Positive | None = None
 
     sources: dict[str, str] | tuple[str, ...] | None = None
@@ -183,6 +184,9 @@ def check_settings(s: Settings) -> None:
         ),
         f"`row_ids` must list between 1 and {MAX_LISTED_ROWS:,} rows.": (
             listed and not 0 < len(s.row_ids or ()) <= MAX_LISTED_ROWS
+        ),
+        "`row_ids` has an id that no row can have. Leave out the -1 of filler rows.": any(
+            not 0 <= (row if isinstance(row, int) else row[1]) < 2**48 for row in s.row_ids or ()
         ),
         "`row_ids` is the whole order, so leave out shuffling, mixing, bucketing and max_rows.": (
             listed and (mixes or s.shuffle not in (None, "none") or s.max_rows or s.bucket_steps)

@@ -61,7 +61,9 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
         if name not in (*_FREE, *_MIXING, "row_ids") and getattr(was, name) != getattr(now, name):
             raise _differs(name, getattr(was, name), getattr(now, name))
     if fields.row_ids_sha256 != (listed := plan_fields(current)["row_ids_sha256"]):
-        raise _differs("the hash of row_ids", fields.row_ids_sha256[:12] or None, listed[:12] or None)
+        raise _differs(
+            "the hash of row_ids", fields.row_ids_sha256[:12] or None, listed[:12] or None
+        )
     if (saved.names, saved.phases) != (current.names, current.phases):
         for name in _MIXING:
             if _canonical(was, name) != _canonical(now, name):
@@ -70,7 +72,9 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     # Datasets may have moved. The digests, not the names, say whether the data is the same.
     homes = {pin.name: pin for pin in current.pins}
     pins = tuple(
-        replace(pin, dataset=home.dataset, source=home.source) if (home := homes.get(pin.name)) else pin
+        replace(pin, dataset=home.dataset, source=home.source)
+        if (home := homes.get(pin.name))
+        else pin
         for pin in saved.pins
     )
     return Plan(now, pins, saved.phases), Cursor(fields.seed, fields.epoch, fields.offset)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from tokenreel.store.array import Ints, TokenArray, by_shard, starts_of
-from tokenreel.store.indexes import Deriver, count_rows, read_table
+from tokenreel.store.indexes import Deriver, count_rows, ensure_cached, read_table
 
 
 class Spans(NamedTuple):
@@ -28,6 +28,11 @@ class Indexed:
         self._array, self._deriver = array, deriver
         self._row_starts = starts_of(count_rows(array.shards, deriver))
         self.rows = int(self._row_starts[-1])
+
+    def prepare(self) -> int:
+        for shard in self._array.shards:
+            ensure_cached(shard, self._deriver)
+        return len(self._array.shards)
 
     def _look_up(self, ids: Ints) -> Iterator[tuple[int, Ints, Ints, Ints]]:
         """For each shard: its number, its table, which of `ids` it has, and their rows in it."""

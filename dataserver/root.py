@@ -1,0 +1,40 @@
+"""The folder of datasets that a server offers."""
+
+from pathlib import Path
+
+from tokenreel.errors import NotFoundError, UsageError
+from tokenreel.store.records import record_numbers
+from tokenreel.values import NAME, check_name, suggest
+
+
+class Root:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        if not self.path.is_dir():
+            raise NotFoundError(f"there is no folder {path}. Name the one that holds the datasets.")
+        if record_numbers(self.path):
+            raise UsageError(
+                f"{path} is itself a dataset. Serve the folder above it, and ask for the dataset "
+                f"{self.path.name!r}."
+            )
+
+    def names(self) -> list[str]:
+        names = (entry.name for entry in self.path.iterdir() if NAME.fullmatch(entry.name))
+        return sorted(name for name in names if self._holds(name))
+
+    def locate(self, name: str) -> Path:
+        if not name:
+            raise UsageError(f"the request names no dataset. {suggest('', self.names())}")
+        check_name(name, "dataset")
+        if not self._holds(name):
+            raise NotFoundError(
+                f"this server has no dataset {name!r}. {suggest(name, self.names())}"
+            )
+        return self.path / name
+
+    def _holds(self, name: str) -> bool:
+        folder = self.path / name
+        try:
+            return folder.resolve().is_relative_to(self.path) and (folder / "manifest").is_dir()
+        except (OSError, RuntimeError):  # unreadable, or a loop of links
+            return False

@@ -1,0 +1,110 @@
+"""Converts between protobuf messages and values. Their fields have the same names."""
+
+from collections.abc import Mapping, MutableSequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from tokenreel.order.timeline import Cursor
+from tokenreel.store.array import Ints
+from tokenreel.store.snapshot import Info
+from tokenreel.stream.chunks import Chunk, Waiting
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.settings import Settings, make_settings
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.values import convert, plain
+
+_ROW_ARRAYS = ("sources", "ids", "lengths", "breaks", "documents", "window_starts", "crop_offsets")
+
+
+def fields_of(value: Any) -> Any:
+    """A message's set fields as plain values. Unset ones then take the value's own defaults."""
+    if isinstance(value, Message):
+        return {field.name: fields_of(item) for field, item in value.ListFields()}
+    if isinstance(value, Mapping):
+        return {key: fields_of(value[key]) for key in sorted(value)}
+    return [fields_of(item) for item in value] if isinstance(value, MutableSequence) else value
+
+
+def settings_message(settings: Settings) -> pb.Settings:
+    fields = plain(settings) | {"sources": settings.named_sources}
+    rows = (("", row) if isinstance(row, int) else row for row in settings.row_ids or ())
+    fields["row_ids"] = [pb.RowId(source=source, id=row_id) for source, row_id in rows]
+    return pb.Settings(**fields)
+
+
+def read_settings(message: pb.Settings) -> Settings:
+    fields = fields_of(message)
+    if message.row_ids:
+        fields["row_ids"] = [
+            (row.source, row.id) if row.source else row.id for row in message.row_ids
+        ]
+    return make_settings(fields, {})
+
+
+def plan_message(plan: Plan) -> pb.Plan:
+    settings = settings_message(plan.settings)
+    return pb.Plan(settings=settings, pins=plain(plan.pins), phases=plain(plan.phases))
+
+
+def read_plan(message: pb.Plan) -> Plan:
+    fields = {"pins": fields_of(message.pins), "phases": fields_of(message.phases)}
+    return convert({"settings": read_settings(message.settings), **fields}, Plan, "plan")
+
+
+def cursor_message(cursor: Cursor) -> pb.Cursor:
+    return pb.Cursor(**cursor._asdict())
+
+
+def read_cursor(message: pb.Cursor) -> Cursor:
+    return Cursor(message.seed, message.epoch, message.offset)
+
+
+def info_message(info: Info) -> pb.Dataset:
+    fields = plain(info)
+    fields["sources"] = {
+        name: pb.Source(splits={split: pb.Split(**size) for split, size in splits.items()})
+        for name, splits in fields["sources"].items()
+    }
+    return pb.Dataset(**fields)
+
+
+def read_info(message: pb.Dataset) -> Info:
+    fields = fields_of(message)
+    sources = {name: source.get("splits", {}) for name, source in fields.get("sources", {}).items()}
+    return convert(fields | {"sources": sources}, Info, "the server's reply")
+
+
+def chunk_message(chunk: Chunk | Waiting) -> pb.StreamBatchesResponse:
+    if isinstance(chunk, Waiting):
+        return pb.StreamBatchesResponse(waiting=chunk.reason)
+    seeds, epochs, offsets = zip(*chunk.cursors, strict=True)
+    return pb.StreamBatchesResponse(
+        first_step=chunk.first_step,
+        seed=seeds[0],
+        epochs=epochs,
+        offsets=offsets,
+        step_rows=chunk.step_rows,
+        tokens=chunk.data,
+        token_size=chunk.token_size,
+        **{name: getattr(chunk, name).tolist() for name in _ROW_ARRAYS},
+    )
+
+
+def read_chunk(message: pb.StreamBatchesResponse) -> Chunk | Waiting:
+    if message.waiting:
+        return Waiting(message.waiting)
+    seed, places = message.seed, zip(message.epochs, message.offsets, strict=True)
+    return Chunk(
+        first_step=message.first_step,
+        cursors=[Cursor(seed, epoch, offset) for epoch, offset in places],
+        step_rows=message.step_rows[:],
+        data=message.tokens,
+        token_size=message.token_size,
+        **{name: integers(getattr(message, name)) for name in _ROW_ARRAYS},
+    )
+
+
+def integers(field: Any) -> Ints:
+    return np.array(field[:], np.int64)

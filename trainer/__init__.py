@@ -1,0 +1,1 @@
+"""The loader, and a reference trainer that uses it. Only the latter needs torch."""

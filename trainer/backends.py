@@ -1,0 +1,73 @@
+"""Where a loader's rows come from: a folder in this process, or a data server (remote.py)."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import Protocol
+
+from tokenreel.store.array import Ints
+from tokenreel.store.snapshot import Info
+from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream
+from tokenreel.stream.forecast import epoch_rows
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.resolve import resolve
+from tokenreel.stream.selection import Selector
+from tokenreel.stream.settings import Settings
+
+
+class Stop(threading.Event):
+    """Ends a stream from another thread, even one that is blocked in a call."""
+
+    interrupt: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        super().set()
+        if self.interrupt:
+            self.interrupt()
+
+
+class Backend(Protocol):
+    def describe(self) -> Info: ...
+
+    def tokenizer_json(self) -> str: ...
+
+    def resolve(self, basis: Settings | Plan) -> Plan:
+        """A new plan, or an old one checked against the data and brought up to date."""
+
+    def stream(self, request: Request, stop: Stop) -> Generator[Chunk | Waiting]: ...
+
+    def epoch_rows(
+        self, plan: Plan, epoch: int, max_steps: int | None
+    ) -> Iterator[tuple[Ints, Ints]]: ...
+
+    def close(self) -> None: ...
+
+
+class Embedded:
+    def __init__(self, dataset: str) -> None:
+        self._dataset, self._catalog = dataset, Catalog()
+
+    def describe(self) -> Info:
+        return self._catalog.open(self._dataset).info
+
+    def tokenizer_json(self) -> str:
+        return self._catalog.open(self._dataset).tokenizer_json().decode()
+
+    def resolve(self, basis: Settings | Plan) -> Plan:
+        if isinstance(basis, Plan):
+            return Selector(self._catalog, self._dataset, basis).plan
+        return resolve(self._catalog, self._dataset, basis)
+
+    def stream(self, request: Request, stop: Stop) -> Generator[Chunk | Waiting]:
+        for item in stream(self._catalog, request):
+            yield item
+            if isinstance(item, Waiting):
+                stop.wait(POLL_SECONDS)
+
+    def epoch_rows(
+        self, plan: Plan, epoch: int, max_steps: int | None
+    ) -> Iterator[tuple[Ints, Ints]]:
+        return epoch_rows(Selector(self._catalog, self._dataset, plan), epoch, max_steps)
+
+    def close(self) -> None:
+        """Mappings belong to the process, so there is nothing to release."""

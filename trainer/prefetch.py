@@ -1,0 +1,82 @@
+"""Reads a stream a few chunks ahead, in a thread. It never moves the loader's cursor."""
+
+import contextlib
+import threading
+from collections import deque
+
+from tokenreel.errors import UnavailableError
+from tokenreel.stream.chunks import Chunk, Request, Waiting
+from tokenreel.trainer.backends import Backend, Stop
+
+_MOST_CHUNKS = 8
+_MOST_BYTES = 64 * 2**20
+
+
+class Stale(Exception):
+    """Reading ahead failed some time ago. The cause may have passed, so try afresh."""
+
+
+class Prefetcher:
+    def __init__(self, backend: Backend, request: Request) -> None:
+        self._chunks: deque[Chunk] = deque()
+        self._changed = threading.Condition()
+        self._stop = Stop()
+        self._ended = self._asked = False
+        self._error: Exception | None = None
+        self._reason = ""
+        self._thread = threading.Thread(
+            target=self._fill, args=(backend, request), name="tokenreel-prefetch", daemon=True
+        )
+        self._thread.start()
+
+    def take(self, timeout: float) -> Chunk | None:
+        """The next chunk, or None at the end of the stream."""
+        with self._changed:
+            if self._error and not self._chunks and self._asked:
+                raise Stale
+            self._asked = True
+            if not self._changed.wait_for(lambda: self._chunks or self._ended, min(timeout, 1e6)):
+                raise UnavailableError(
+                    f"no batch came in {timeout:g} s: {self._reason or 'reading is slow'}. "
+                    "The loader keeps its place, so iterate again once that is put right, or "
+                    "raise `timeout`."
+                )
+            if not self._chunks:
+                if self._error:
+                    raise self._error
+                return None
+            if len(self._chunks) <= _MOST_CHUNKS // 2 + 1:  # refill in bursts: waking costs time
+                self._changed.notify_all()
+            return self._chunks.popleft()
+
+    def close(self) -> None:
+        self._stop.set()
+        with self._changed:
+            self._changed.notify_all()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(1)  # it is a daemon, so even a stuck disk cannot hold up the exit
+
+    def _fill(self, backend: Backend, request: Request) -> None:
+        error = None
+        try:
+            with contextlib.closing(backend.stream(request, self._stop)) as items:
+                for item in items:
+                    with self._changed:
+                        self._reason = item.reason if isinstance(item, Waiting) else ""
+                        if isinstance(item, Chunk):
+                            self._chunks.append(item)
+                            self._changed.notify_all()
+                            self._changed.wait_for(self._has_room)
+                    if self._stop.is_set():
+                        break
+        except Exception as raised:
+            error = raised
+        with self._changed:
+            self._ended, self._error = True, error
+            self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        held = len(self._chunks)
+        if not held or self._stop.is_set():
+            return True
+        return held < _MOST_CHUNKS and held * len(self._chunks[-1].data) < _MOST_BYTES

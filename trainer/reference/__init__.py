@@ -1,0 +1,1 @@
+"""`tokenreel train`: a small, complete example of training from a Loader."""
