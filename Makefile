@@ -30,6 +30,7 @@ stubs: .venv-protoc/installed
 	$(call protoc,src)
 
 bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; without it, one is made
+	$(BIN)/python -m compileall -q src builder dataserver trainer  # as an installed copy is
 	$(BIN)/python -m benchmarks $(CORPUS)
 
 .venv/installed: pyproject.toml requirements-dev.txt

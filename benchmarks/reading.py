@@ -23,7 +23,15 @@ def bench_reading(dataset: Path, rounds: int) -> None:
     flat, opened = dataset.parent / "flat.bin", tokenreel.open_dataset(dataset)
     with flat.open("wb") as file:
         file.writelines(opened.documents())
-    command = [sys.executable, "-m", "tokenreel", "serve", dataset.parent, "--listen", "127.0.0.1:0"]
+    command = [
+        sys.executable,
+        "-m",
+        "tokenreel",
+        "serve",
+        dataset.parent,
+        "--listen",
+        "127.0.0.1:0",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = server.stdout.readline().split()[-1]

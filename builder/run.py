@@ -17,7 +17,7 @@ from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.report import Report, make_report
 from tokenreel.builder.reuse import Comparison, compare, holds_tokens
 from tokenreel.builder.schedule import Schedule
-from tokenreel.builder.vocabulary import describe, find_vocabulary
+from tokenreel.builder.vocabulary import describe, find_vocabulary, warm_up
 from tokenreel.errors import BuildError, DataError, MismatchError, TokenreelError, UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.manifest import FORMAT, Build, Manifest, TokenizerInfo
@@ -175,9 +175,10 @@ class _Run:
         return Manifest(FORMAT, "building", "", dtype, tokenizer, tuple(builds), comparison.sources)
 
     def _tokenizer(self, old: Manifest | None, pool: Pool, encodes: bool) -> TokenizerInfo:
-        # Loading takes a moment, so the first workers all do it now, side by side.
-        starts = [pool.submit(describe, self._vocabulary) for _ in range(min(pool.workers, 4))]
-        info = starts[0].result()
+        described = pool.submit(describe, self._vocabulary)
+        for _ in range(min(pool.workers, 4) - 1):  # loading takes a moment, so do it side by side
+            pool.submit(warm_up, self._vocabulary)
+        info = described.result()
         if encodes and info.library.startswith("tokenizers 0."):
             self._note_once(_SLOW_LIBRARY.format(info.library))
         if not old or not holds_tokens(old):

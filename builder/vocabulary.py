@@ -1,5 +1,6 @@
 """Finds a tokenizer's files, and the ids of the special tokens that a recipe uses."""
 
+import importlib
 import json
 import re
 from collections.abc import Callable
@@ -46,8 +47,14 @@ def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
     return Vocabulary(name, definition, eos, bos, tuple(sorted(sentinels)))
 
 
+def warm_up(vocabulary: Vocabulary) -> None:
+    """Get a worker ready for its first unit."""
+    importlib.import_module("tokenreel.builder.encode")
+    load_tokenizer(vocabulary.definition)
+
+
 def describe(vocabulary: Vocabulary) -> TokenizerInfo:
-    """Load the tokenizer and look the tokens up. It runs in a worker, which then has it ready."""
+    """Look the tokens up. This runs in a worker, since only they load the tokenizer."""
     tokenizer = load_tokenizer(vocabulary.definition)
     ids = tokenizer.vocabulary()
     specials = {token: ids[token] for token in tokenizer.specials() if token in ids}

@@ -1,7 +1,7 @@
 """Where a loader's rows come from: a folder in this process, or a data server (remote.py)."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from tokenreel.store.array import Ints
@@ -27,6 +27,8 @@ class Stop(threading.Event):
 
 
 class Backend(Protocol):
+    local: bool  # reading is this process's own work, not a wait for another's
+
     def describe(self) -> Info: ...
 
     def tokenizer_json(self) -> str: ...
@@ -34,7 +36,7 @@ class Backend(Protocol):
     def resolve(self, basis: Settings | Plan) -> Plan:
         """A new plan, or an old one checked against the data and brought up to date."""
 
-    def stream(self, request: Request, stop: Stop) -> Generator[Chunk | Waiting]: ...
+    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]: ...
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
@@ -44,6 +46,8 @@ class Backend(Protocol):
 
 
 class Embedded:
+    local = True
+
     def __init__(self, dataset: str) -> None:
         self._dataset, self._catalog = dataset, Catalog()
 
@@ -58,7 +62,7 @@ class Embedded:
             return Selector(self._catalog, self._dataset, basis).plan
         return resolve(self._catalog, self._dataset, basis)
 
-    def stream(self, request: Request, stop: Stop) -> Generator[Chunk | Waiting]:
+    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
         for item in stream(self._catalog, request):
             yield item
             if isinstance(item, Waiting):

@@ -53,12 +53,14 @@ def batches(
             if settings.document_mask:
                 breaks = chunk.breaks[slice(*chunk.breaks.searchsorted([low, high]))] - low
             inputs, loss_tokens = collate(tokens[low:high], lengths, breaks, settings)
-            batch = Batch({k: convert(v) for k, v in inputs.items()} if convert else inputs)
+            batch = Batch(
+                zip(inputs, map(convert, inputs.values()), strict=True) if convert else inputs
+            )
             batch.step, batch.cursor = chunk.first_step + index, chunk.cursors[index]
             batch.ends_step, batch.loss_tokens = number == per_step, loss_tokens
             batch.sources = names[first:stop] or [None]
             batch.row_ids = _part(chunk.ids, first, stop, -1)
-            batch.lengths = _part(chunk.lengths, first, stop, 0)
+            batch.lengths = lengths if first < stop else np.array([0])
             if settings.layout == "documents":
                 batch.documents = _part(chunk.documents, first, stop, -1)
                 batch.window_starts = _part(chunk.window_starts, first, stop, 0)

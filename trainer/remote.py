@@ -1,7 +1,7 @@
 """The loader's backend for a data server. After any failure it asks again from its own cursor."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -23,6 +23,8 @@ log = logging.getLogger("tokenreel")
 
 
 class Remote:
+    local = False
+
     def __init__(self, dataset: str, address: str, timeout: float) -> None:
         self._dataset, self._address, self._timeout = dataset, address, timeout
         self._channel = connect(address)
@@ -44,7 +46,7 @@ class Remote:
             request.settings.CopyFrom(messages.settings_message(basis))
         return messages.read_plan(self._call(self._stub.ResolvePlan, request).plan)
 
-    def stream(self, request: Request, stop: Stop) -> Generator[Chunk | Waiting]:
+    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
         message = pb.StreamBatchesRequest(
             dataset=self._dataset,
             plan=messages.plan_message(request.plan),

@@ -3,55 +3,41 @@
 import logging
 import os
 import sys
-from typing import Annotated
 
-import typer
+import click
 
-import tokenreel
 from tokenreel.cli import datasets, runs, services
+from tokenreel.errors import TokenreelError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+
+@click.group(
+    commands=[
+        datasets.build,
+        datasets.info,
+        datasets.verify,
+        services.serve,
+        services.builder,
+        runs.plan,
+        runs.train,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (
-    datasets.build,
-    datasets.info,
-    datasets.verify,
-    services.serve,
-    services.builder,
-    runs.plan,
-    runs.train,
-):
-    app.command()(command)
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print(tokenreel.__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+@click.version_option(package_name="tokenreel", message="%(version)s")
+def tokenreel() -> None:
     """Tokenize once, then stream exact, resumable batches to any number of trainers."""
 
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if "train" not in sys.argv[1:2]:  # numpy would start a thread for each core, to no purpose
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     log = logging.getLogger("tokenreel")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        app(prog_name="tokenreel")
-    except (tokenreel.TokenreelError, OSError) as error:
+        tokenreel(prog_name="tokenreel")
+    except (TokenreelError, OSError) as error:
         from tokenreel.values import printable
 
         sys.exit(f"error: {printable(str(error))}")

@@ -2,108 +2,72 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
+from click import argument, command, option
 
+from tokenreel.cli import options
 from tokenreel.cli.output import table
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
-_Folder = Annotated[Path, Argument(metavar="DIR", help="The dataset's folder.")]
+_folder = argument("folder", metavar="DIR", type=options.PATH)
 
 
+@command()
+@argument("inputs", nargs=-1)
+@option("--out", required=True, metavar="DIR", help="The dataset's folder; with --builder, a name.")
+@option("--recipe", type=options.PATH, help="A YAML or JSON recipe, in place of inputs.")
+@option("--tokenizer", help="A Hub name, a folder, a tokenizer.json, or `bytes`.")
+@option("--eos", metavar="auto|none|TOKEN", help="Ends each document.  [default: auto]")
+@option("--bos", metavar="auto|none|TOKEN", help="Starts each document.  [default: none]")
+@option("--text-key", help="The text's field or column; a.b if nested.  [default: text]")
+@option("--format", help="json, parquet, arrow, csv or text, if file names do not tell.")
+@option("--document", help="In text files: file, line or paragraph.  [default: file]")
+@option("--encoding", help="The inputs' encoding, if it is not UTF-8.")
+@option("--validation", type=float, help="The fraction to hold out for validation.")
+@option("--test", type=float, help="The fraction to hold out for testing.")
+@option("--tokens", help="Stop at this many training tokens, such as 1B.")
+@option("--on-error", metavar="fail|skip", help="What to do at a broken record.  [default: fail]")
+@options.workers
+@option("--force", is_flag=True, help="Rebuild, deleting the dataset's own files.")
+@option("--builder", metavar="HOST:PORT", help="Have a builder service do the work.")
 def build(
-    out: Annotated[
-        str, Option(metavar="DIR", help="The dataset's folder; with --builder, its name.")
-    ],
-    inputs: Annotated[
-        list[str] | None,
-        Argument(metavar="INPUT...", help="Files, folders, globs, or hf://datasets/ORG/NAME."),
-    ] = None,
-    recipe: Annotated[
-        Path | None, Option(help="A YAML or JSON recipe, in place of inputs.")
-    ] = None,
-    tokenizer: Annotated[
-        str | None, Option(help="A Hub name, a folder, a tokenizer.json, or `bytes`.")
-    ] = None,
-    eos: Annotated[
-        str | None, Option(help="Ends each document: auto (default), none, or a token.")
-    ] = None,
-    bos: Annotated[
-        str | None, Option(help="Starts each document: none (default), auto, or a token.")
-    ] = None,
-    text_key: Annotated[
-        str | None, Option(help="The text's field or column; a.b if nested.")
-    ] = None,
-    format: Annotated[
-        str | None, Option(help="json, parquet, arrow, csv or text, if names do not tell.")
-    ] = None,
-    document: Annotated[
-        str | None, Option(help="In text files, a document is a file (default), line or paragraph.")
-    ] = None,
-    encoding: Annotated[str | None, Option(help="The inputs' encoding, if not UTF-8.")] = None,
-    validation: Annotated[
-        float | None, Option(help="The fraction to hold out for validation.")
-    ] = None,
-    test: Annotated[float | None, Option(help="The fraction to hold out for testing.")] = None,
-    tokens: Annotated[
-        str | None, Option(help="Stop at this many training tokens, such as 1B.")
-    ] = None,
-    on_error: Annotated[
-        str | None, Option(help="At a broken record: fail (default) or skip.")
-    ] = None,
-    workers: Annotated[
-        int | None, Option(min=1, help="Processes to use; one a core by default.")
-    ] = None,
-    force: Annotated[
-        bool, Option("--force", help="Rebuild, deleting the dataset's own files.")
-    ] = False,
-    builder: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Have a builder service do the work.")
-    ] = None,
+    inputs: tuple[str, ...],
+    out: str,
+    recipe: Path | None,
+    workers: int | None,
+    force: bool,
+    builder: str | None,
+    **flags: Any,
 ) -> None:
-    """Tokenize inputs into a dataset. Run it again to resume, or to append."""
+    """Tokenize inputs into a dataset. Run it again to resume, or to append.
+
+    INPUTS are files, folders, globs, or hf://datasets/ORG/NAME.
+    """
     from tokenreel.builder.display import Display
     from tokenreel.builder.recipe import load_recipe
 
-    flags = {
-        "tokenizer": tokenizer,
-        "eos": eos,
-        "bos": bos,
-        "text_key": text_key,
-        "format": format,
-        "document": document,
-        "encoding": encoding,
-        "validation": validation,
-        "test": test,
-        "tokens": tokens,
-        "on_error": on_error,
-    }
-    overrides: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    overrides = {key: value for key, value in flags.items() if value is not None}
     if not builder:
         with needs("build"):
             from tokenreel.builder import api
 
-        print(
-            api.build(
-                inputs or (), out=out, recipe=recipe, workers=workers, force=force, **overrides
-            )
-        )
+        print(api.build(inputs, out=out, recipe=recipe, workers=workers, force=force, **overrides))
         return
     if workers:
         raise UsageError("a builder service has its own --workers. Leave it out here.")
     from tokenreel.builder.submit import submit
 
     with Display() as display:
-        report = submit(builder, out, *load_recipe(inputs or (), recipe, overrides), force, display)
+        report = submit(builder, out, *load_recipe(inputs, recipe, overrides), force, display)
     print(report)
 
 
-def info(
-    folder: _Folder,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, with the recipes too.")] = False,
-) -> None:
+@command()
+@_folder
+@option("--json", "as_json", is_flag=True, help="Print JSON, with the recipes too.")
+def info(folder: Path, as_json: bool) -> None:
     """Show what a dataset holds."""
     from tokenreel.store.snapshot import Snapshot
     from tokenreel.values import plain, printable
@@ -129,12 +93,10 @@ def info(
     print(table(("source", "split", "documents", "tokens", "shards", "weight"), rows))
 
 
-def verify(
-    folder: _Folder,
-    recipe: Annotated[
-        Path | None, Option(help="Also prove that it came from this recipe and its inputs.")
-    ] = None,
-) -> None:
+@command()
+@_folder
+@option("--recipe", type=options.PATH, help="Also check that it came from this recipe.")
+def verify(folder: Path, recipe: Path | None) -> None:
     """Check every file's sha256 and every shard's index."""
     from tokenreel.store import verify as store
 

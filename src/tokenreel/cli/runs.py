@@ -1,34 +1,35 @@
 """plan and train."""
 
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
+from click import FloatRange, argument, command, option
 
+from tokenreel.cli import options
+from tokenreel.cli.options import POSITIVE
 from tokenreel.cli.output import table
-from tokenreel.cli.settings import with_settings
 from tokenreel.extras import needs
 
 if TYPE_CHECKING:
     from tokenreel.stream.settings import Settings
 
-_MicroBatchSize = Annotated[
-    int | None, Option(min=1, help="Rows in a batch; by default, all of a rank's rows in a step.")
-]
 
-
-@with_settings()
+@command()
+@argument("dataset", metavar="DIR")
+@option("--max-steps", type=POSITIVE, help="The run's length; by default, to its end or one epoch.")
+@option("--world-size", type=POSITIVE, default=1, help="The number of ranks.")
+@options.micro_batch_size
+@option("--prepare", is_flag=True, help="Only make the layout's indexes.")
+@option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.run_settings()
 def plan(
+    dataset: str,
     settings: "Settings",
-    dataset: Annotated[str, Argument(metavar="DIR", help="The dataset's folder.")],
-    max_steps: Annotated[
-        int | None, Option(min=0, help="The run's length; by default, to its end or one epoch.")
-    ] = None,
-    world_size: Annotated[int, Option(min=1, help="The number of ranks.")] = 1,
-    micro_batch_size: _MicroBatchSize = None,
-    prepare: Annotated[bool, Option("--prepare", help="Only make the layout's indexes.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    max_steps: int | None,
+    world_size: int,
+    micro_batch_size: int | None,
+    prepare: bool,
+    as_json: bool,
 ) -> None:
     """Forecast a run without reading its tokens."""
     from tokenreel.stream.catalog import Catalog
@@ -60,32 +61,26 @@ def plan(
             print(f"{padding:,} tokens of padding{case} ({share:.2%})")
 
 
-@with_settings(seq_len=256, global_batch_size=16, shift=True)
-def train(
-    settings: "Settings",
-    dataset: Annotated[
-        str, Argument(metavar="DATASET", help="A folder; with --server, a dataset's name.")
-    ],
-    out: Annotated[
-        Path, Option(metavar="DIR", help="The run's folder. A checkpoint there resumes.")
-    ],
-    server: Annotated[str | None, Option(metavar="HOST:PORT", help="The data server.")] = None,
-    timeout: Annotated[float, Option(help="Seconds to wait for data.")] = 300,
-    max_steps: Annotated[int, Option(min=1, help="The run's length.")] = 1000,
-    micro_batch_size: _MicroBatchSize = None,
-    device: Annotated[str | None, Option(help="cpu or cuda; by default, cuda if present.")] = None,
-    dim: Annotated[int, Option(min=2, help="The model's width.")] = 128,
-    layers: Annotated[int, Option(min=1, help="The model's depth.")] = 2,
-    heads: Annotated[int, Option(min=1, help="Attention heads.")] = 4,
-    learning_rate: Annotated[float, Option(min=0, help="At its peak.")] = 3e-3,
-    log_every: Annotated[int, Option(min=1, help="Steps between log lines.")] = 10,
-    checkpoint_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
-    validate_every: Annotated[int, Option(min=1, help="Steps between validations.")] = 100,
-    validation_rows: Annotated[int, Option(min=1, help="The most rows to validate on.")] = 256,
-) -> None:
+@command(context_settings={"show_default": True})
+@argument("dataset")
+@option("--out", type=options.PATH, required=True, help="The run's folder; a checkpoint resumes.")
+@option("--server", metavar="HOST:PORT", help="The data server. Without one, DATASET is a folder.")
+@option("--timeout", default=300.0, help="Seconds to wait for data.")
+@option("--max-steps", type=POSITIVE, default=1000, help="The run's length.")
+@options.micro_batch_size
+@option("--device", help="cpu or cuda; by default, cuda if there is one.")
+@option("--dim", type=POSITIVE, default=128, help="The model's width.")
+@option("--layers", type=POSITIVE, default=2, help="The model's depth.")
+@option("--heads", type=POSITIVE, default=4, help="Attention heads.")
+@option("--learning-rate", type=FloatRange(min=0), default=3e-3, help="At its peak.")
+@option("--log-every", type=POSITIVE, default=10, help="Steps between log lines.")
+@option("--checkpoint-every", type=POSITIVE, default=100, help="Steps between checkpoints.")
+@option("--validate-every", type=POSITIVE, default=100, help="Steps between validations.")
+@option("--validation-rows", type=POSITIVE, default=256, help="The most rows to validate on.")
+@options.run_settings(seq_len=256, global_batch_size=16, shift=True)
+def train(settings: "Settings", **arguments: Any) -> None:
     """Train a small Llama-style model. For several ranks: torchrun ... -m tokenreel train."""
-    arguments = dict(locals())
     with needs("train"):
         from tokenreel.trainer.reference import train as reference
 
-    reference.train(arguments.pop("settings"), reference.Options(**arguments))
+    reference.train(settings, reference.Options(**arguments))

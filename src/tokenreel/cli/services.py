@@ -1,40 +1,46 @@
 """serve and builder."""
 
+import functools
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
+from tokenreel.cli import options
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
-_Root = Annotated[Path, Argument(metavar="ROOT", help="Each folder under it is a dataset.")]
-_Listen = Annotated[str, Option(metavar="HOST:PORT", help="Port 0 picks a free one.")]
+_root = argument("root", type=options.PATH)
+_listen = functools.partial(
+    option, "--listen", metavar="HOST:PORT", show_default=True, help="Port 0 picks a free one."
+)
 
 
-def serve(root: _Root, listen: _Listen = "127.0.0.1:50051") -> None:
-    """Run a data server."""
+@command()
+@_root
+@_listen(default="127.0.0.1:50051")
+def serve(root: Path, listen: str) -> None:
+    """Run a data server. Each folder under ROOT is a dataset."""
     from tokenreel.dataserver.service import serve_data
 
     serve_data(root, listen, _announce)
 
 
+@command()
+@_root
+@_listen(default="127.0.0.1:50052")
+@option("--allow", multiple=True, help="A folder or hf:// prefix that builds may read. Repeatable.")
+@option("--recipe", type=options.PATH, help="Start this recipe at once.")
+@option("--out", metavar="NAME", help="That recipe's dataset; its file's name by default.")
+@options.workers
 def builder(
-    root: _Root,
-    listen: _Listen = "127.0.0.1:50052",
-    allow: Annotated[
-        list[str] | None,
-        Option(metavar="PLACE", help="A folder or hf:// prefix that builds may read. Repeatable."),
-    ] = None,
-    recipe: Annotated[Path | None, Option(help="Start this recipe at once.")] = None,
-    out: Annotated[
-        str | None, Option(metavar="NAME", help="Its dataset; the recipe's file name by default.")
-    ] = None,
-    workers: Annotated[
-        int | None, Option(min=1, help="Processes to use; one a core by default.")
-    ] = None,
+    root: Path,
+    listen: str,
+    allow: tuple[str, ...],
+    recipe: Path | None,
+    out: str | None,
+    workers: int | None,
 ) -> None:
-    """Run a builder service."""
+    """Run a builder service. It makes datasets under ROOT."""
     if not allow:
         raise UsageError("the builder may read nothing. Name its inputs' folder with --allow.")
     if out and not recipe:

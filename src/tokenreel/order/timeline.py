@@ -1,12 +1,17 @@
 """Converts between positions in the global order, cursors and steps."""
 
+import functools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from tokenreel.errors import UsageError
+from tokenreel.order.keys import Ints
 from tokenreel.order.mixture import MAX_POSITION
 
 EpochEnd = Literal["partial", "drop", "carry"]
+Steps = TypeVar("Steps", int, Ints)
 
 
 class Cursor(NamedTuple):
@@ -26,7 +31,7 @@ class Timeline:
     epoch_end: EpochEnd
     end: int = MAX_POSITION
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         """How many steps the run has."""
         steps = self.step_from(self.end)
@@ -38,7 +43,7 @@ class Timeline:
     def drops_all(self) -> bool:
         return self.epoch_end == "drop" and self.epoch_rows < self.batch_size
 
-    def start(self, step: int) -> int:
+    def start(self, step: Steps) -> Steps:
         if self.epoch_end == "carry":
             return step * self.batch_size
         epoch, within = divmod(step, self._steps_per_epoch)
@@ -46,11 +51,16 @@ class Timeline:
 
     def span(self, step: int) -> range:
         """The positions of a step's rows."""
-        start = self.start(step)
-        stop = min(start + self.batch_size, self.end)
+        [start], [rows] = self.spans(range(step, step + 1))
+        return range(start, start + rows)
+
+    def spans(self, steps: range) -> tuple[Ints, Ints]:
+        """`span` for many steps at once: where each starts, and how many rows it has."""
+        starts = self.start(np.arange(steps.start, steps.stop))
+        stops = np.minimum(starts + self.batch_size, self.end)
         if self.epoch_end != "carry":
-            stop = min(stop, (start // self.epoch_rows + 1) * self.epoch_rows)
-        return range(start, stop)
+            stops = np.minimum(stops, (starts // self.epoch_rows + 1) * self.epoch_rows)
+        return starts, stops - starts
 
     def step_from(self, position: int) -> int:
         """The first step that starts at or after a position."""
@@ -85,6 +95,12 @@ class Timeline:
     def cursor(self, seed: int, step: int) -> Cursor:
         return Cursor(seed, *divmod(self.start(step), self.epoch_rows))
 
+    def cursors(self, seed: int, steps: range) -> list[Cursor]:
+        epochs, offsets = np.divmod(self.spans(steps)[0], self.epoch_rows)
+        return [
+            Cursor(seed, *place) for place in zip(epochs.tolist(), offsets.tolist(), strict=True)
+        ]
+
     def step_at(self, cursor: Cursor) -> int:
         """The step that starts at a cursor. Either end of an epoch names the next step to start."""
         _, epoch, offset = cursor
@@ -111,7 +127,7 @@ class Timeline:
             )
         return step
 
-    @property
+    @functools.cached_property
     def _steps_per_epoch(self) -> int:
         whole, tail = divmod(self.epoch_rows, self.batch_size)
         return whole + (tail > 0 and self.epoch_end == "partial")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from tokenreel.extras import needs
 
 BYTES_EOS, BYTES_BOS = "<|endoftext|>", "<|startoftext|>"
 _BYTES_SPECIALS = (BYTES_EOS, BYTES_BOS, "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Tokenizer(Protocol):
@@ -37,16 +39,17 @@ def load_tokenizer(definition: bytes) -> Tokenizer:
     with needs("build"):
         import tokenizers
     try:
-        fields = json.loads(definition)
-        if fields["model"].get("dropout"):
+        fields = _fields(definition)  # left unparsed, since the vocabulary is large
+        if msgspec.json.decode(_fields(fields["model"]).get("dropout", b"null")):
             raise UsageError(
                 "this tokenizer has BPE dropout, so its ids are random. "
                 'Set "dropout" to null in its tokenizer.json.'
             )
-        fields.update(truncation=None, padding=None)  # both would apply silently
-        loaded = tokenizers.Tokenizer.from_str(json.dumps(fields))
+        null = msgspec.Raw(b"null")
+        fields.update(truncation=null, padding=null)  # both would apply silently
+        loaded = tokenizers.Tokenizer.from_str(msgspec.json.encode(fields).decode())
         kind = _Compiled if hasattr(loaded, "compile") else _Legacy
-        return kind(tokenizers, loaded, fields)
+        return kind(tokenizers, loaded, msgspec.json.decode(fields.get("added_tokens", b"[]")))
     except UsageError:
         raise
     except Exception as error:  # the library raises bare Exception
@@ -96,9 +99,9 @@ class _Bytes:
 
 
 class _Library:
-    def __init__(self, module: Any, loaded: Any, fields: dict[str, Any]) -> None:
+    def __init__(self, module: Any, loaded: Any, added: list[dict[str, Any]]) -> None:
         self.library = f"tokenizers {module.__version__}"
-        self._added = fields.get("added_tokens") or []
+        self._added = added
         self._tokenizer = self._prepared(module, loaded)
 
     def _prepared(self, module: Any, loaded: Any) -> Any:

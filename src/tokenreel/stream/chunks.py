@@ -18,7 +18,7 @@ MAX_STEP_TOKENS = 2**26  # for one rank
 POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 
 # A message costs about the same whatever its size, until it outgrows the processor's cache.
-_CHUNK_BYTES = 512 * 1024
+_CHUNK_BYTES = 2**20
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
 _SELECTION_ROWS = 8192
@@ -131,7 +131,7 @@ def read(
         window_starts = spans.starts - crops - array.document_spans(documents)[0]
         documents -= selector.document_bases[selection.sources]
 
-    timeline = selector.ordering.timeline
+    cursors = selector.ordering.timeline.cursors(seed, range(steps.start, steps.stop + 1))
     for first in range(0, len(steps), per_chunk):
         stop = min(first + per_chunk, len(steps))
         rows = slice(row_starts[first], row_starts[stop])
@@ -139,7 +139,7 @@ def read(
         low, high = token_starts[pieces.start], token_starts[pieces.stop]
         yield Chunk(
             first_step=steps[first],
-            cursors=[timeline.cursor(seed, steps.start + i) for i in range(first, stop + 1)],
+            cursors=cursors[first : stop + 1],
             step_rows=selection.step_rows[first:stop].tolist(),
             sources=selection.sources[rows],
             ids=selection.ids[rows],

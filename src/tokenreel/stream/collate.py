@@ -22,9 +22,9 @@ def collate(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Setting
     target_key = "targets" if shift else "labels"
     if settings.layout == "packed" and rows and not settings.document_mask:
         grid = tokens.reshape(rows, -1)
-        input_ids = grid[:, : settings.seq_len].astype(np.int64)
-        inputs = {"input_ids": input_ids, target_key: grid[:, shift:].astype(np.int64)}
-        return Collated(inputs, tokens.size - rows)
+        input_ids = (grid[:, :-1] if shift else grid).astype(np.int64)
+        targets = grid[:, 1:].astype(np.int64) if shift else input_ids.copy()
+        return Collated({"input_ids": input_ids, target_key: targets}, tokens.size - rows)
 
     visible = input_lengths(lengths, settings)
     width = int(padded_width(visible.max(), settings))

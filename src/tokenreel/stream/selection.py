@@ -87,9 +87,7 @@ class Selector:
         if self.plan.settings.bucket_steps:
             step_rows, positions = self._bucketed(seed, steps, share)
         else:
-            spans = [timeline.span(step) for step in steps]
-            starts, sizes = np.array([(span.start, len(span)) for span in spans]).T
-            step_rows, positions = _shared(starts, sizes, share)
+            step_rows, positions = _shared(*timeline.spans(steps), share)
         return self._at(seed, step_rows, positions)
 
     def _at(self, seed: int, step_rows: Ints, positions: Ints) -> Selection:

@@ -725,7 +725,7 @@ global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps, about 512 KiB at a time. The first message has one step."""
+    """One rank's rows for consecutive steps, about 1 MiB at a time. The first message has one step."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -1,17 +1,25 @@
-"""Gives a command one flag for each of a run's settings."""
+"""Flags that several commands share."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
+from click import option
 
 from tokenreel.errors import UsageError
 
+PATH = click.Path(path_type=Path)
+POSITIVE = click.IntRange(min=1)
+
+workers = option("--workers", type=POSITIVE, help="Processes to use; one a core by default.")
+micro_batch_size = option(
+    "--micro-batch-size", type=POSITIVE, help="Rows in a batch; by default, a rank's whole step."
+)
+
 # `schedule` and `row_ids` are lists, so they are set in the --settings file.
-_FLAGS: dict[str, tuple[type, str]] = {
+_SETTINGS: dict[str, tuple[type, str]] = {
     "settings": (Path, "A YAML file of these settings. Flags override it."),
     "seq_len": (int, "The width of a row."),
     "global_batch_size": (int, "The rows in a step, over all ranks."),
@@ -39,8 +47,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
-def with_settings(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The command's first parameter receives `Settings`: `defaults`, then the file, then flags."""
+def run_settings(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """A flag for each setting. The command gets `settings`: defaults, then the file, then flags."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
@@ -48,21 +56,18 @@ def with_settings(**defaults: Any) -> Callable[[Callable[..., None]], Callable[.
             from tokenreel.stream.settings import make_settings
             from tokenreel.values import read_mapping
 
-            flags = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
+            flags = {key: value for key in _SETTINGS if (value := arguments.pop(key)) is not None}
             written = read_mapping(flags.pop("settings")) if "settings" in flags else {}
-            for name, parse in (("sources", _sources), ("weights", _weights)):
-                if name in flags:
-                    flags[name] = parse(flags[name])
-            command(make_settings(defaults | written, flags), **arguments)
+            for key, parse in (("sources", _sources), ("weights", _weights)):
+                if key in flags:
+                    flags[key] = parse(flags[key])
+            command(settings=make_settings(defaults | written, flags), **arguments)
 
-        parameters = list(inspect.signature(command).parameters.values())[1:]
-        for name, (kind, text) in _FLAGS.items():
-            default = f" Default: {defaults[name]}." if name in defaults else ""
-            annotation = Annotated[kind | None, Option(help=text + default)]  # type: ignore[valid-type]
-            only = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(name, only, default=None, annotation=annotation))
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        for key, (kind, text) in reversed(_SETTINGS.items()):
+            name = key.replace("_", "-")
+            flag = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
+            default = f"  [default: {defaults[key]}]" if key in defaults else ""
+            option(flag, type=kind, default=None, help=text + default)(run)
         return run
 
     return decorate
