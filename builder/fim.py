@@ -32,6 +32,9 @@ class Framer:
 
     def frames(self, text: str, key: bytes) -> list[tuple[Tokens, bool]]:
         """The document's frames, and whether each was transformed. `key` is its seeded hash."""
+        return [frame for frame in self._frames(text, key) if len(frame[0])]
+
+    def _frames(self, text: str, key: bytes) -> list[tuple[Tokens, bool]]:
         tiny = len(text) < self._fim.min_characters
         if self._fim.cut == "tokens":
             [tokens] = self._tokenizer.encode([text])

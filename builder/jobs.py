@@ -23,7 +23,7 @@ from tokenreel.errors import (
     NotFoundError,
     TokenreelError,
 )
-from tokenreel.store.files import sync_folder
+from tokenreel.store.files import sync
 from tokenreel.values import Value, check_name, printable, suggest
 
 log = logging.getLogger("tokenreel")
@@ -184,7 +184,7 @@ class Jobs:
                 file.flush()
                 os.fsync(file.fileno())
             path.with_suffix(".part").replace(path)
-            sync_folder(self._folder)
+            sync(self._folder)
         except OSError as error:
             raise BuildError(f"cannot write {path}: {error.strerror}. Put that right.") from None
         self._entries[entry.dataset] = entry

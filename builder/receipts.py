@@ -44,29 +44,33 @@ class Fingerprint:
         self._hash = hashlib.sha256()
         self.items = 0
 
-    def add(self, record: Record, key: bytes) -> None:
-        _, text, name = record
-        if not isinstance(text, str):
-            key = b"broken" if isinstance(text, Broken) else b"null" if text is None else b"blank"
-        self._hash.update(b"%b%b\n" % (key, (name or "").encode()))
-        self.items += 1
+    def add(self, records: Sequence[Record], keys: Sequence[bytes]) -> None:
+        names = ((name or "").encode() for _, _, name in records)
+        self._hash.update(b"".join(map(b"%b%b\n".__mod__, zip(keys, names, strict=True))))
+        self.items += len(records)
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
 
-def text_key(data: bytes, seed: int) -> bytes:
-    """A document's seeded hash. It chooses the split, and keys fill-in-the-middle."""
-    return xxhash.xxh3_128_digest(data, seed)
+def hash_texts(records: list[Record], seed: int) -> tuple[list[bytes], list[int]]:
+    """Each record's seeded hash, which chooses its split and keys fill-in-the-middle.
 
-
-def utf8(text: str) -> tuple[str, bytes]:
-    """The text with U+FFFD for any lone surrogate (itself, if it has none), and its bytes."""
-    try:
-        return text, text.encode()
-    except UnicodeEncodeError:
-        mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return mended, mended.encode()
+    Lone surrogates become U+FFFD, in place. The indexes of those records are returned too.
+    """
+    keys, mended = [], []
+    for index, (number, text, name) in enumerate(records):
+        if not isinstance(text, str):
+            keys.append(b"broken" if isinstance(text, Broken) else b"blank" if text else b"null")
+            continue
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            records[index], data = (number, text, name), text.encode()
+            mended.append(index)
+        keys.append(xxhash.xxh3_128_digest(data, seed))
+    return keys, mended
 
 
 class Remaining(NamedTuple):
@@ -122,11 +126,9 @@ def _reads_the_same(input: Input, readings: list[Reading], source: SourceRecipe,
     try:
         for reading in readings:
             fingerprint = Fingerprint()
-            for record in itertools.islice(records, reading.items):
-                text = record[1]
-                fingerprint.add(
-                    record, text_key(utf8(text)[1], seed) if isinstance(text, str) else b""
-                )
+            covered = itertools.islice(records, reading.items)
+            while batch := list(itertools.islice(covered, 32)):
+                fingerprint.add(batch, hash_texts(batch, seed)[0])
             if fingerprint.hexdigest() != reading.sha256:
                 return False
         return not readings[-1].last or all(text is Blank.LINE for _, text, _ in records)

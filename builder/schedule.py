@@ -43,7 +43,7 @@ class Schedule:
         unfinished = [future for future in futures if not future.done()]
         hungry = [lane for lane in lanes if lane.wants_unit()]
         # Finished units wait on disk for a slow one before them, so their number is bounded too.
-        if hungry and len(unfinished) <= workers and len(futures) < 4 * workers:
+        if hungry and len(unfinished) <= workers * 1.5 and len(futures) < 4 * workers:
             min(hungry, key=lambda lane: lane.lead).start_unit()
         elif not any(lane.futures[0].done() for lane in lanes if lane.futures):
             wait(unfinished, timeout=0.2, return_when=FIRST_COMPLETED)

@@ -41,6 +41,7 @@ TOO_LARGE = Broken(
 )
 NOT_UTF8 = Broken("it is not UTF-8; name the file's encoding with --encoding, such as cp1252")
 _MISSING = object()
+_SURELY_SMALL = MAX_DOCUMENT_BYTES // 4  # characters
 
 
 def no_such_key(text_key: str, found: Iterable[str], fatal: bool = False) -> Broken:
@@ -54,6 +55,9 @@ def field_reader(text_key: str, id_key: str) -> Callable[[int, Any], Record]:
     def read(number: int, value: Any) -> Record:
         if not isinstance(value, dict):
             return number, as_text(value, "the record"), None
+        text, name = value.get(text_key), value.get(id_key)
+        if type(text) is str and len(text) < _SURELY_SMALL and "." not in id_key:
+            return number, text, as_id(name)  # the usual case, in the fewest calls
         text = _look_up(value, text_key)
         if text is _MISSING:
             return number, no_such_key(text_key, _keys(value)), None
@@ -64,7 +68,7 @@ def field_reader(text_key: str, id_key: str) -> Callable[[int, Any], Record]:
 
 def as_text(value: Any, what: str) -> str | Broken | None:
     if isinstance(value, str):
-        may_be_large = len(value) > MAX_DOCUMENT_BYTES // 4
+        may_be_large = len(value) > _SURELY_SMALL
         large = may_be_large and len(value.encode(errors="replace")) > MAX_DOCUMENT_BYTES
         return TOO_LARGE if large else value
     if value is None or value != value:  # NaN, which is how pandas writes a missing text
@@ -80,7 +84,9 @@ def as_text(value: Any, what: str) -> str | Broken | None:
 
 
 def as_id(value: Any) -> str | None:
-    if value is None or value is _MISSING or value != value or value == "":
+    if type(value) is str and value.isascii():
+        return value or None
+    if value is None or value is _MISSING or value != value:
         return None
     text = json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
     return text if text.isascii() else text.encode(errors="replace").decode()

@@ -6,6 +6,7 @@ parent does, and one that dies is replaced and its task run again.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -111,6 +112,7 @@ def _work() -> None:
     threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the replies
+    gc.set_threshold(100_000)  # tasks make many objects, and few cycles
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tokenreel.errors import DataError
-from tokenreel.store.files import sync_folder
+from tokenreel.store.files import sync
 
 
 class RunFolder:
@@ -41,7 +41,7 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._checkpoint)
-        sync_folder(self._checkpoint.parent)
+        sync(self._checkpoint.parent)
 
     def rewind(self, step: int) -> None:
         """Drop the metrics of steps that will be run again, and any line that a kill cut short."""

@@ -11,7 +11,7 @@ REPAIR = "Restore it from a copy, or rebuild the dataset with --force."
 
 
 class NewFile:
-    """A file being written in `folder`. Once finished, it is on disk under its final name."""
+    """A file being written in `folder`. Once finished it has its final name, but is not synced."""
 
     def __init__(self, folder: Path, stem: str, suffix: str) -> None:
         self._stem, self._suffix = stem, suffix
@@ -25,8 +25,6 @@ class NewFile:
 
     def finish(self) -> File:
         with self._file as file:
-            file.flush()
-            os.fsync(file.fileno())
             size = file.tell()
         sha256 = self._hash.hexdigest()
         name = f"{self._stem}-{sha256[:16]}.{self._suffix}"
@@ -40,8 +38,9 @@ def write_file(folder: Path, stem: str, suffix: str, data: bytes) -> File:
     return file.finish()
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -28,8 +28,8 @@ class _Run(msgspec.Struct, omit_defaults=True):
     """One line of an origins file: consecutive documents from one input."""
 
     input: str
-    lines: list[int]
-    ids: list[str | None] | None = None
+    lines: Sequence[int]
+    ids: Sequence[str | None] | None = None
 
 
 def dtype_for(vocab_size: int) -> Dtype:
@@ -42,13 +42,21 @@ class ShardWriter:
         self._files = {kind: NewFile(folder, stem, kind) for kind in KINDS}
         self._documents = self._tokens = 0
 
-    def add(self, tokens: NDArray[Any], lengths: Sequence[int], origins: Sequence[Origin]) -> None:
-        """Append documents, given end to end in `tokens`."""
+    def add(
+        self,
+        tokens: NDArray[Any],
+        lengths: Sequence[int],
+        inputs: Sequence[str],
+        lines: Sequence[int],
+        ids: Sequence[str | None],
+    ) -> None:
+        """Append documents, given end to end in `tokens`. The rest have an item for each."""
         self._files["tokens"].write(tokens.astype(self._dtype, copy=False).data)
         self._files["ends"].write((self._tokens + np.cumsum(lengths)).astype(END).data)
-        for name, group in itertools.groupby(origins, lambda origin: origin.input):
-            _, lines, ids = map(list, zip(*group, strict=True))
-            run = _Run(name, lines, ids if ids.count(None) < len(ids) else None)
+        stop = 0
+        for name, group in itertools.groupby(inputs):
+            first, stop = stop, stop + len(list(group))
+            run = _Run(name, lines[first:stop], ids[first:stop] if any(ids[first:stop]) else None)
             self._files["origins"].write(msgspec.json.encode(run) + b"\n")
         self._documents += len(lengths)
         self._tokens += len(tokens)

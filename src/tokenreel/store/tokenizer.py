@@ -26,7 +26,8 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def vocabulary(self) -> dict[str, int]: ...
+    def vocabulary(self) -> dict[str, int]:
+        """Every token and its id, added ones included."""
 
     def specials(self) -> list[str]: ...
 
@@ -49,7 +50,7 @@ def load_tokenizer(definition: bytes) -> Tokenizer:
         fields.update(truncation=null, padding=null)  # both would apply silently
         loaded = tokenizers.Tokenizer.from_str(msgspec.json.encode(fields).decode())
         kind = _Compiled if hasattr(loaded, "compile") else _Legacy
-        return kind(tokenizers, loaded, msgspec.json.decode(fields.get("added_tokens", b"[]")))
+        return kind(tokenizers, loaded, fields)
     except UsageError:
         raise
     except Exception as error:  # the library raises bare Exception
@@ -99,9 +100,10 @@ class _Bytes:
 
 
 class _Library:
-    def __init__(self, module: Any, loaded: Any, added: list[dict[str, Any]]) -> None:
+    def __init__(self, module: Any, loaded: Any, fields: dict[str, msgspec.Raw]) -> None:
         self.library = f"tokenizers {module.__version__}"
-        self._added = added
+        self._added = msgspec.json.decode(fields.get("added_tokens", b"[]"))
+        self._model = _fields(fields["model"])
         self._tokenizer = self._prepared(module, loaded)
 
     def _prepared(self, module: Any, loaded: Any) -> Any:
@@ -111,7 +113,12 @@ class _Library:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def vocabulary(self) -> dict[str, int]:
-        return dict(self._tokenizer.get_vocab(with_added_tokens=True))
+        # Several times faster than get_vocab. The library may renumber added tokens, so ask it.
+        listed = msgspec.json.decode(self._model["vocab"])
+        if isinstance(listed, list):  # Unigram
+            listed = {token: number for number, (token, _) in enumerate(listed)}
+        added = (token["content"] for token in self._added)
+        return dict(listed) | {token: self._tokenizer.token_to_id(token) for token in added}
 
     def specials(self) -> list[str]:
         return [token["content"] for token in self._added if token.get("special")]

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.store.files import sync_folder, write_file
+from tokenreel.store.files import sync, write_file
 from tokenreel.store.manifest import Commit, End, File, Manifest, Split, Status
 from tokenreel.store.records import read_head, record_numbers, record_path
 
@@ -46,8 +46,9 @@ class Writer:
     def claim(self, manifest: Manifest, tokenizer_json: bytes) -> None:
         """Become the writer, starting from `manifest`. Own files that it does not list go."""
         tokenizer = write_file(self.staging, "tokenizer", "json", tokenizer_json)
+        sync(self.staging / tokenizer.path)
         (self.staging / tokenizer.path).rename(self.root / tokenizer.path)
-        sync_folder(self.root)
+        sync(self.root)
         self._append(manifest)
         if record_numbers(self.root)[-1] != self._last:  # that number was free only as a gap
             self._discard(record_path(self.root, self._last))
@@ -67,10 +68,11 @@ class Writer:
         home = f"shards/{commit.source}"
         if not (self.root / home).is_dir():
             (self.root / home).mkdir(parents=True, exist_ok=True)
-            sync_folder(self.root / "shards")
-            sync_folder(self.root)
+            sync(self.root / "shards")
+            sync(self.root)
 
         def moved(file: File) -> File:
+            sync(folder / file.path)  # here, so that workers need not wait for the disk
             (folder / file.path).rename(self.root / home / file.path)
             return replace(file, path=f"{home}/{file.path}")
 
@@ -79,7 +81,7 @@ class Writer:
             for split, shard in commit.shards.items()
         }
         commit = replace(commit, shards=shards, receipt=moved(commit.receipt))
-        sync_folder(self.root / home)
+        sync(self.root / home)
         self._append(commit)
 
     def end(self, source: str) -> None:
@@ -119,7 +121,7 @@ class Writer:
         except FileExistsError:
             raise Superseded from None
         self._last += 1
-        sync_folder(self.root / "manifest")
+        sync(self.root / "manifest")
         draft.unlink()
 
     def _drop_old_records(self) -> None:
