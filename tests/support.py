@@ -1,0 +1,123 @@
+"""Small corpora, and real processes to run tokenreel in."""
+
+import hashlib
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tokenreel
+
+PROJECT = Path(__file__).parents[1]
+TOKENREEL = [sys.executable, "-m", "tokenreel"]
+EOS = 256
+_WORDS = ["a", "of", "the", "reel", "token", "shard", "cursor", "naïve", "語", "\n"]
+
+
+def make_texts(count, name="doc", words=(1, 2, 3, 5, 8, 25)):
+    """Distinct texts of widely varying length."""
+    rng = random.Random(name)
+    return [
+        " ".join([f"{name[0]}{i}", *rng.choices(_WORDS, k=rng.choice(words))]) + "."
+        for i in range(count)
+    ]
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(jsonl(texts))
+    return path
+
+
+def build(inputs, out, **options):
+    return tokenreel.build(inputs, out=out, **{"tokenizer": "bytes", "workers": 1} | options)
+
+
+def texts_of(dataset, source="default", split="train"):
+    """The documents of a dataset built with the `bytes` tokenizer."""
+    documents = [d.tolist() for d in tokenreel.open_dataset(dataset).documents(source, split)]
+    assert all(document[-1] == EOS for document in documents)
+    return [bytes(document[:-1]).decode() for document in documents]
+
+
+def content(dataset):
+    """Every file's hash. Records are numbered by how often a build began, so names are left out."""
+    return sorted(
+        (
+            "manifest" if path.parent.name == "manifest" else str(path.relative_to(dataset)),
+            hashlib.sha256(path.read_bytes()).hexdigest(),
+        )
+        for path in dataset.rglob("*")
+        if path.is_file()
+    )
+
+
+def plainly(batches):
+    """Batches as lists and numbers, for comparing."""
+    return [
+        {key: value if isinstance(value, int) else value.tolist() for key, value in batch.items()}
+        | {"step": batch.step, "cursor": batch.cursor, "rows": rows_of([batch])}
+        for batch in batches
+    ]
+
+
+def rows_of(batches):
+    pairs = (zip(b.sources, b.row_ids.tolist(), strict=True) for b in batches)
+    return [(source, row_id) for rows in pairs for source, row_id in rows if row_id >= 0]
+
+
+def run(*arguments, ok=True, **options):
+    """Run the command. Whether it works or not, it must never show a traceback."""
+    command = [*TOKENREEL, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    assert (result.returncode == 0) == ok, result.stderr
+    return result
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def tokens_in(dataset):
+    """The committed tokens, or 0 if there is no dataset yet."""
+    try:
+        sources = tokenreel.open_dataset(dataset).info.sources
+    except tokenreel.NotFoundError:
+        return 0
+    return sum(size.tokens for splits in sources.values() for size in splits.values())
+
+
+class Process(subprocess.Popen):
+    """Killed on leaving its `with` block."""
+
+    def __init__(self, *command, **options):
+        super().__init__(list(map(str, command)), text=True, **options)
+
+    def __exit__(self, *_):
+        self.kill()
+        super().__exit__(None, None, None)
+
+
+class Service(Process):
+    def __init__(self, *arguments, listen="127.0.0.1:0", **options):
+        super().__init__(*TOKENREEL, *arguments, "--listen", listen, stdout=subprocess.PIPE, **options)
+        line = self.stdout.readline()
+        assert line.startswith("listening on "), line
+        self.address = line.split()[-1]
+
+
+def faulty(out, action, at, *arguments, **options):
+    """Run the command with a fault at one of its changes to `out`. See faults.py."""
+    script = Path(__file__).with_name("faults.py")
+    return Process(sys.executable, "-P", script, out, action, at, *arguments, **options)
