@@ -159,7 +159,7 @@ class Lane:
         if self._feeds:
             inputs, resume, _ = self._feeds[0][1]
             recipe = self._shop.recipe
-            self._cutter = Cutter(inputs, resume, recipe.sources[self.name], recipe.unit_bytes)
+            self._cutter = Cutter(inputs, resume, recipe.sources[self.name], recipe)
             self._items = resume.items
 
     def _limits(self) -> dict[Split, int]:

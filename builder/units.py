@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenreel.builder.inputs.formats import LineParser, choose_parser, parse, read_records
-from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Input, Record
+from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Broken, Input, Record
 from tokenreel.builder.inputs.streams import (
     COMPRESSED_SUFFIXES,
     Stream,
@@ -21,7 +21,7 @@ from tokenreel.builder.inputs.streams import (
     open_text,
     read_lines,
 )
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.recipe import Recipe, SourceRecipe
 
 _BLOCK = 2**20
 _FILE_COST = 2048  # opening a file takes about as long as tokenizing this many bytes
@@ -92,10 +92,12 @@ class Cutter:
     """Yields one feed's units in order. The first input is read from `resume`."""
 
     def __init__(
-        self, inputs: Sequence[Input], resume: Resume, source: SourceRecipe, first_size: int
+        self, inputs: Sequence[Input], resume: Resume, source: SourceRecipe, recipe: Recipe
     ) -> None:
-        self._source, self._first_size = source, first_size
-        self._size, self._spool = first_size, Path()
+        self._source, self._first_size = source, recipe.unit_bytes
+        # Finding the end of an overlong record can take hours, and is of no use if it is fatal.
+        self._past_broken = recipe.on_error == "skip"
+        self._size, self._spool = recipe.unit_bytes, Path()
         self._units = self._cut(inputs, resume)
 
     def take(self, number: int, folder: Path) -> list[Piece] | None:
@@ -178,12 +180,16 @@ class Cutter:
                 copy.write(end)
             size, last = size + len(end), not text.peek(1)
             yield Piece(input, Lines(parser, start, size, spool), size, meter(size), last)
-            # A piece ends inside a line only if that line is too long, and has been reported so.
-            start += size + (0 if last or end.endswith(b"\n") else _pass_line(text))
+            start += size
+            if not last and not end.endswith(b"\n"):  # the piece ends inside an overlong line
+                if not self._past_broken:
+                    return
+                start += _pass_line(text)
 
     def _parsed(
         self, input: Input, records: Iterator[Record], stored: Callable[[int], float]
     ) -> Iterator[Piece]:
+        records = records if self._past_broken else _through_first_broken(records)
         record, last = next(records, None), False
         while not last:
             size = 0
@@ -197,6 +203,13 @@ class Cutter:
                     pickle.dump(batch, spool)
             last = record is None
             yield Piece(input, Parsed(self._spool), size, stored(size), last)
+
+
+def _through_first_broken(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        yield record
+        if isinstance(record[1], Broken):
+            return
 
 
 def _meter(stream: Stream) -> Callable[[int], float]:

@@ -13,7 +13,9 @@ MASK = 2**64 - 1
 
 
 def root_key(seed, purpose, name=""):
-    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}/{name}".encode()).digest()[:8], "little")
+    return int.from_bytes(
+        hashlib.sha256(f"{seed}/{purpose}/{name}".encode()).digest()[:8], "little"
+    )
 
 
 def mix(x):
@@ -75,7 +77,9 @@ def cut_rows(shards, layout, seq_len, shift):
     width = seq_len + shift
     documents = [document for shard in shards for document in shard]
     if layout == "packed":
-        tokens = [(number, token) for number, document in enumerate(documents) for token in document]
+        tokens = [
+            (number, token) for number, document in enumerate(documents) for token in document
+        ]
         rows = [tokens[first : first + width] for first in range(0, len(tokens), seq_len)]
         return [
             [[token for _, token in run] for _, run in itertools.groupby(row, lambda pair: pair[0])]
@@ -119,7 +123,9 @@ class Run:
     def steps(self, count):
         """The first steps, each as (epoch, offset, rows). A row is (source, id, segments)."""
         s, size = self.s, self.s.bucket_steps or 1
-        spans = list(itertools.islice(self._spans(), count + size + max([0, *(c.step for c in s.schedule)])))
+        spans = list(
+            itertools.islice(self._spans(), count + size + max([0, *(c.step for c in s.schedule)]))
+        )
         phases = {spans[change.step].start: change.weights for change in s.schedule}
         drawn = list(itertools.islice(self._draws(phases), spans[-1].stop))
         steps = [(span, drawn[span.start : span.stop]) for span in spans]
@@ -147,10 +153,16 @@ class Run:
             if position in phases:
                 weights, live = phases[position], None
             while True:
-                spent = {name for name, rows in self.rows.items() if given[name] >= most * len(rows)}
+                spent = {
+                    name for name, rows in self.rows.items() if given[name] >= most * len(rows)
+                }
                 if live is None:
                     gone = spent if s.on_exhausted != "stop" else ()
-                    live = [(n, Fraction(str(w))) for n, w in sorted(weights.items()) if w and n not in gone]
+                    live = [
+                        (n, Fraction(str(w)))
+                        for n, w in sorted(weights.items())
+                        if w and n not in gone
+                    ]
                     since = position
                 if not live:
                     return
@@ -197,7 +209,9 @@ def model_inputs(rows, s):
     for segments in rows:
         tokens = [token for segment in segments for token in segment]
         positions = [place for segment in segments for place in range(len(segment))]
-        targets = [-100 if s.document_mask and not p else t for t, p in zip(tokens, positions, strict=True)]
+        targets = [
+            -100 if s.document_mask and not p else t for t, p in zip(tokens, positions, strict=True)
+        ]
         seen = max(len(tokens) - s.shift, 1)
         columns["input_ids"].append(tokens[:seen])
         columns["targets"].append((targets[s.shift :] + [-100])[:seen])

@@ -111,7 +111,9 @@ class Process(subprocess.Popen):
 
 class Service(Process):
     def __init__(self, *arguments, listen="127.0.0.1:0", **options):
-        super().__init__(*TOKENREEL, *arguments, "--listen", listen, stdout=subprocess.PIPE, **options)
+        super().__init__(
+            *TOKENREEL, *arguments, "--listen", listen, stdout=subprocess.PIPE, **options
+        )
         line = self.stdout.readline()
         assert line.startswith("listening on "), line
         self.address = line.split()[-1]

@@ -43,10 +43,28 @@ def test_every_shuffle_matches_the_reference_and_has_each_row_once(shuffle, size
 
 def test_golden_vectors():
     """If this fails, every existing checkpoint would resume onto other rows."""
-    assert root_key(0, "shuffle", "default") == 0xa75d53f21fe9ac81
+    assert root_key(0, "shuffle", "default") == 0xA75D53F21FE9AC81
     assert order(12).tolist() == [2, 10, 0, 9, 7, 6, 8, 11, 3, 5, 4, 1]
-    assert order(12, seed=1, number=2, name="code").tolist() == [10, 7, 1, 5, 3, 6, 9, 2, 0, 11, 8, 4]
-    assert permute([0, 1, 2**32, 2**40 - 1], 2**40, 7).tolist() == [394089850666, 301856383399, 779323082695, 201806510287]
+    assert order(12, seed=1, number=2, name="code").tolist() == [
+        10,
+        7,
+        1,
+        5,
+        3,
+        6,
+        9,
+        2,
+        0,
+        11,
+        8,
+        4,
+    ]
+    assert permute([0, 1, 2**32, 2**40 - 1], 2**40, 7).tolist() == [
+        394089850666,
+        301856383399,
+        779323082695,
+        201806510287,
+    ]
 
 
 def chi_square_is_plausible(counts):
@@ -67,7 +85,9 @@ def test_low_bits_high_bits_and_neighbours_are_unrelated(size):
     assert chi_square_is_plausible(joint(places * 32 // size, rows * 32 // size))
     for distance in (1, 2, 256, int(np.ceil(size**0.5))):
         assert chi_square_is_plausible(joint(rows[:-distance] % 32, rows[distance:] % 32))
-        assert chi_square_is_plausible(np.bincount((rows[distance:] - rows[:-distance]) % size * 500 // size))
+        assert chi_square_is_plausible(
+            np.bincount((rows[distance:] - rows[:-distance]) % size * 500 // size)
+        )
 
 
 def test_the_quality_check_notices_a_multiply_add_shuffle():

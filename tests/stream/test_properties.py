@@ -45,7 +45,11 @@ def runs(draw, batch_sizes=(1, 4, 7, 24)):
     }
     options["flatten"] = options["document_mask"] and draw(st.booleans())
     if options["layout"] == "documents":
-        options |= {"crop": one_of(0, 6), "bucket_steps": one_of(0, 3), "pad_multiple": one_of(1, 8)}
+        options |= {
+            "crop": one_of(0, 6),
+            "bucket_steps": one_of(0, 3),
+            "pad_multiple": one_of(1, 8),
+        }
     steps = sorted(draw(st.sets(st.integers(1, 12), max_size=2)))
     options["schedule"] = [{"step": step, "weights": draw(weights)} for step in steps]
     if options["epoch_end"] == "drop" and options["weights"]:
@@ -149,7 +153,11 @@ def test_any_world_size_resumes_onto_the_same_global_batches(mix, options, stop)
 @settings(max_examples=60)
 @given(options=runs())
 def test_each_row_comes_once_a_pass(mix, options):
-    options |= {"bucket_steps": 0, "epoch_end": "carry", "max_steps": 600 // options["global_batch_size"]}
+    options |= {
+        "bucket_steps": 0,
+        "epoch_end": "carry",
+        "max_steps": 600 // options["global_batch_size"],
+    }
     with Loader(mix, **options) as loader:
         rows, s = rows_of(loader.forever()), loader.settings
     for name in loader.sources:
@@ -196,7 +204,11 @@ def test_a_real_run_agrees_exactly_with_its_forecast(mix, options):
     for name, source in told.sources.items():
         assert (source.rows, source.tokens) == (rows[name], tokens[name])
         if s.epoch_end != "drop" and not s.bucket_steps:
-            size = len(tokenreel.open_dataset(mix).rows(name, seq_len=s.seq_len, layout=s.layout, shift=s.shift))
+            size = len(
+                tokenreel.open_dataset(mix).rows(
+                    name, seq_len=s.seq_len, layout=s.layout, shift=s.shift
+                )
+            )
             steps = [batch.step for batch in in_order for owner in batch.sources if owner == name]
             assert source.passes == len(steps) / size
             assert source.runs_out_at_step == (steps[size - 1] if len(steps) >= size else None)
