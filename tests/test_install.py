@@ -57,7 +57,8 @@ def wheel(tmp_path_factory):
 def test_the_latest_commit_by_git_url(tmp_path):
     if not (PROJECT / ".git").exists():
         pytest.skip("needs a git checkout")
-    Environment(tmp_path, TORCH, f"tokenreel[all] @ git+{PROJECT.as_uri()}").build_serve_and_train()
+    url = f"git+file://localhost{PROJECT}"  # older versions of pip insist on a host
+    Environment(tmp_path, TORCH, f"tokenreel[all] @ {url}").build_serve_and_train()
 
 
 def test_a_wheel_alone_and_then_with_extras(tmp_path, wheel):

@@ -1,0 +1,85 @@
+"""The documentation's code runs, and its tables name everything."""
+
+import itertools
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tokenreel
+from tests.support import PROJECT, Service, build, make_texts, write_jsonl
+from tokenreel.builder.recipe import Fim, Recipe, SourceRecipe
+
+PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_loop_stays_finite_on_filler(tmp_path, monkeypatch):
+    build(write_jsonl(tmp_path / "a.jsonl", make_texts(200)), tmp_path / "data" / "corpus")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "256")
+    model = torch.nn.Embedding(261, 261)
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    with Service("serve", tmp_path / "data") as server:
+        exec(snippets("README.md")[0].replace("127.0.0.1:50051", server.address), names)
+    assert names["batch"].row_ids.tolist() == [-1]
+    assert math.isfinite(names["loss"].item())
+    assert model.weight.isfinite().all()
+
+
+def test_the_format_pages_reader_reads_a_dataset(mix):
+    names = {}
+    exec(snippets("docs/format.md")[0], names)
+    theirs, ours = (
+        names["documents"](mix, "code", "train"),
+        tokenreel.open_dataset(mix).documents("code"),
+    )
+    assert [document.tolist() for document in theirs] == [document.tolist() for document in ours]
+
+
+def test_the_snippets_that_read_a_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "corpus" / "a.jsonl", make_texts(2000))
+    (tmp_path / "recipe.yaml").write_text(
+        "{tokenizer: bytes, validation: 0.1, sources: {prose: {inputs: corpus}}}"
+    )
+    for snippet in (
+        *snippets("docs/building.md"),
+        *snippets("docs/rows.md"),
+        snippets("docs/loader.md")[-1],
+    ):
+        exec(snippet, {"tokenreel": tokenreel})
+    assert re.match(r"prose \d+\ncorpus/a.jsonl \d+ None \d+", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("values", "pages"),
+    [((Recipe, SourceRecipe, Fim), ["recipes"]), ((tokenreel.Settings,), ["loader", "rows"])],
+)
+def test_every_key_is_documented(values, pages):
+    text = "".join((PROJECT / "docs" / f"{page}.md").read_text() for page in pages)
+    keys = itertools.chain(*(value.__struct_fields__ for value in values))
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (
+                    page,
+                    anchor,
+                )
+
+
+def test_the_demo(tmp_path):
+    command = [sys.executable, PROJECT / "examples" / "demo.py", "--folder", tmp_path]
+    assert "losses are identical" in subprocess.check_output(command, text=True)
