@@ -21,6 +21,12 @@ def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:
     elif recorded != given:
         keys = sorted(key for key in recorded | given if recorded.get(key) != given.get(key))
         differences = [f"{key} was {recorded.get(key)} and is {given.get(key)}" for key in keys]
+    elif (
+        recipe.frozen
+        and recipe.on_error == "fail"
+        and any(s.counts.get("broken") for s in manifest.sources.values())
+    ):
+        differences = ["broken records were skipped, which this recipe does not allow"]
     elif manifest.status != "complete":
         differences = [f"its build is not finished ({manifest.status})"]
     else:

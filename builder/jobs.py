@@ -1,6 +1,5 @@
 """The builder service's queue. It is kept on disk, so builds outlive the service."""
 
-import logging
 import os
 import threading
 import time
@@ -22,11 +21,11 @@ from tokenreel.errors import (
     MismatchError,
     NotFoundError,
     TokenreelError,
+    UsageError,
 )
 from tokenreel.store.files import sync
 from tokenreel.values import Value, check_name, printable, suggest
-
-log = logging.getLogger("tokenreel")
+from tokenreel.wire.logs import event, log
 
 _MOST_NOTES = 100
 
@@ -76,12 +75,15 @@ class Jobs:
             self._thread.join()
 
     def start(self, dataset: str, recipe: Recipe, base: str, force: bool) -> Entry:
+        """Before `begin`, a changed recipe replaces the one that the last run left unfinished."""
         self._out(dataset)
+        if "\0" in base:
+            raise UsageError("`base` is not a path.")
         base = base or str(next(iter(self._access.roots), self._root))
         check_places(recipe, Path(base), self._access)
         with self._changed:
             known = self._entries.get(dataset)
-            if known and known.active:
+            if known and known.active and (self._thread.is_alive() or known.recipe == recipe):
                 if (known.recipe, known.base) != (recipe, base):
                     raise MismatchError(
                         f"{dataset!r} is being built from another recipe. Cancel that build, "
@@ -120,7 +122,7 @@ class Jobs:
     def note(self, message: str) -> None:
         with self._changed:
             entry = self._current()
-            log.info("%s: %s", entry.dataset, printable(message))
+            event("build note", dataset=entry.dataset, note=message)
             notes = (*entry.notes, printable(message))[:_MOST_NOTES]
             self._entries[entry.dataset] = replace(entry, notes=notes)
 
@@ -146,6 +148,7 @@ class Jobs:
                 self._changed.notify_all()
 
     def _build(self, entry: Entry, control: Control) -> dict[str, str]:
+        event("build started", dataset=entry.dataset)
         try:
             out = self._out(entry.dataset)
             job = Job(entry.recipe, Path(entry.base), out, self._workers, entry.force, self._access)
@@ -159,16 +162,19 @@ class Jobs:
                 "error": printable(str(error)),
                 "error_type": type(error).__name__,
             }
-        tokens = sum(
-            size.tokens for splits in report.info.sources.values() for size in splits.values()
-        )
+        tokens = report.info.tokens
         self.progress(
             replace(self.get(entry.dataset).progress, tokens=tokens, expected_tokens=tokens)
         )
         return {"status": "complete", "report": str(report)}
 
     def _finish(self, entry: Entry) -> None:
-        log.info("%s: %s", entry.dataset, entry.report or entry.error)
+        event(
+            f"build {entry.status}",
+            dataset=entry.dataset,
+            tokens=entry.progress.tokens,
+            error=entry.error,
+        )
         try:
             self._put(entry)
         except (

@@ -54,8 +54,10 @@ class Lane:
         self._cut_error: TokenreelError | None = None
         self._items = 0  # committed lines or records of the current input
         self._first_skipped = ""
-        self._stored_left = float(sum(i.size for feed in feeds.values() for i in feed.inputs))
-        self._weight = shop.recipe.weights.get(name) or self._stored_left or 1
+        self._stored_left = {
+            split: float(sum(input.size for input in feed.inputs)) for split, feed in feeds.items()
+        }
+        self._weight = shop.recipe.weights.get(name) or sum(self._stored_left.values()) or 1
         self._measured: Counter[str] = Counter()  # over the units committed by this run
         self.ended = False
         self._open_feed()
@@ -85,11 +87,12 @@ class Lane:
             return 0, 0
         if not measured["tokens"]:
             return None
-        tokens = max(self._stored_left, 0) * measured["tokens"] / max(measured["stored"], 1)
-        if (needed := self._limits().get("train")) is not None:
-            tokens = min(
-                tokens, needed * measured["tokens"] / (measured["train"] or measured["tokens"])
+        tokens = 0.0
+        for split, _ in self._feeds:
+            held = (
+                max(self._stored_left[split], 0) * measured["tokens"] / max(measured["stored"], 1)
             )
+            tokens += min(held, max(self._budgets.get(split, math.inf) - self._tokens[split], 0))
         return tokens, tokens * measured["written"] / measured["tokens"]
 
     def start_unit(self) -> None:
@@ -183,7 +186,8 @@ class Lane:
             return f"{where}: {fault.broken.reason}."
 
         if isinstance(failure := outcome.failure, Fault):
-            hint = "" if failure.broken.fatal else " To go on without it, use --on-error skip."
+            option = "set `on_error: skip`" if self._shop.recipe.frozen else "use --on-error skip"
+            hint = "" if failure.broken.fatal else f" To go on without it, {option}."
             raise InputError(described(failure) + hint)
         if failure:
             raise failure
@@ -224,8 +228,9 @@ class Lane:
 
     def _measure(self, task: Task, outcome: Outcome) -> None:
         stored = sum(piece.stored for piece in task.pieces)
-        self._stored_left -= stored
+        self._stored_left[task.feed] -= stored
         self._measured.update(stored=round(stored), size=sum(piece.size for piece in task.pieces))
+        self._measured["records"] += outcome.counts.get("records", 0)
         for split, shard in outcome.shards.items():
             self._tokens[split] += shard.tokens
             written = sum(file.size for file in shard.files.values())
@@ -234,8 +239,8 @@ class Lane:
     def _end(self) -> None:
         if not self.tokens:
             raise InputError(
-                f"source {self.name!r} has no documents: its inputs are empty, or every record "
-                f"was skipped.{self._first_skipped}"
+                f"source {self.name!r} has no documents: {self._measured['records']:,} records "
+                f"were read, and each was null, empty or broken.{self._first_skipped}"
             )
         self._shop.writer.end(self.name)
         self.ended = True

@@ -32,6 +32,10 @@ class Fim(Value, frozen=True, omit_defaults=True):
     middle: str = "<|fim_middle|>"
     suffix: str = "<|fim_suffix|>"
 
+    def __post_init__(self) -> None:
+        if len({self.prefix, self.middle, self.suffix}) < 3:
+            raise UsageError("the three sentinels must differ, or frames could not be undone.")
+
 
 class SourceRecipe(Value, frozen=True, omit_defaults=True):
     inputs: _Paths
@@ -52,8 +56,8 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
         for key in ("inputs", "validation_inputs", "test_inputs"):
             paths = getattr(self, key)
             paths = [paths] if isinstance(paths, str) else paths
-            if not all(paths):
-                raise UsageError(f"`{key}` has an empty path.")
+            if not all(paths) or any("\0" in path for path in paths):
+                raise UsageError(f"`{key}` has a path that is empty or holds NUL.")
             force_setattr(self, key, tuple(p if "://" in p else os.path.normpath(p) for p in paths))
         if not self.inputs:
             raise UsageError("`inputs` is empty. Name a file, a folder or a glob.")

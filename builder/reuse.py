@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
+from tokenreel.builder.inputs.records import Blank, Broken
 from tokenreel.builder.receipts import Remaining, remaining
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.builder.vocabulary import Vocabulary
+from tokenreel.errors import InputError
 from tokenreel.store.manifest import SPLITS, Manifest, Source, Split
 from tokenreel.store.writer import tokenizer_file
 from tokenreel.values import convert
@@ -26,6 +29,16 @@ class Comparison(NamedTuple):
 
 def holds_tokens(manifest: Manifest) -> bool:
     return any(source.splits for source in manifest.sources.values())
+
+
+def check_first_records(recipe: Recipe, listing: Listing) -> None:
+    """Catch a wrong key or format from each source's first record."""
+    for name, source in recipe.sources.items():
+        input = listing.inputs[name]["train"][0]
+        records = (record for record in read_records(input, source) if record[1] is not Blank.LINE)
+        number, text, _ = next(records, (0, None, None))
+        if isinstance(text, Broken) and (text.fatal or recipe.on_error == "fail"):
+            raise InputError(f"{place(input, number)}: {text.reason}. Nothing was deleted.")
 
 
 def compare(
@@ -66,6 +79,8 @@ def _differences(
         convert(manifest.builds[-1].recipe, Recipe, "the recorded recipe"),
         manifest.tokenizer,
     )
+    finished = [build.recipe for build in manifest.builds if build.finished]
+    met = convert(finished[-1], Recipe, "the recorded recipe") if finished else None
     sha256 = tokenizer_file(vocabulary.definition).sha256
     if sha256 != info.file.sha256:
         return [
@@ -84,8 +99,8 @@ def _differences(
     pairs += [(key, getattr(old, key), getattr(recipe, key)) for key in ("seed", "unit_bytes")]
     for split in SPLITS:
         pairs.append((split, old.held_out(split).fraction, recipe.held_out(split).fraction))
-        was, now = old.total(split), recipe.total(split)
-        if manifest.status == "complete" and (now or math.inf) < (was or math.inf):
+        was, now = met.total(split) if met else 1, recipe.total(split)
+        if (now or math.inf) < (was or math.inf):
             pairs.append((f"the {split} token budget, which can only rise,", was, now))
     for name in kept:
         if name not in recipe.sources:

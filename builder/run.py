@@ -15,7 +15,7 @@ from tokenreel.builder.lease import Watcher, heartbeat
 from tokenreel.builder.progress import Control, Observer, Stopped
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.report import Report, make_report
-from tokenreel.builder.reuse import Comparison, compare, holds_tokens
+from tokenreel.builder.reuse import Comparison, check_first_records, compare, holds_tokens
 from tokenreel.builder.schedule import Schedule
 from tokenreel.builder.vocabulary import describe, find_vocabulary, warm_up
 from tokenreel.errors import BuildError, DataError, MismatchError, TokenreelError, UsageError
@@ -66,6 +66,7 @@ class _Run:
         self._watcher = Watcher(job.out)
         self._note_once = functools.cache(observer.note)
         self._listing: Listing | None = None
+        self._overtaken = False  # another builder has written since this one started
 
     def until_done(self) -> Report:
         cached = True
@@ -85,10 +86,11 @@ class _Run:
                 break
             cached = False
             with contextlib.suppress(Superseded), Pool(self._job.workers or usable_cores()) as pool:
-                manifest = self._manifest(old, listing, comparison, pool)
-                self._write(last, manifest, comparison, pool)
-                if not comparison.work.keys() & manifest.builds[-1].ends.keys():
-                    break  # otherwise a source had ended before it gained inputs: they go in next
+                if self._force:
+                    check_first_records(self._recipe, listing)  # before anything is deleted
+                self._write(last, self._manifest(old, listing, comparison, pool), comparison, pool)
+                break
+            self._overtaken = True
         return make_report(Snapshot.open(self._root), self._recipe, cached)
 
     def _wait_for_turn(self) -> tuple[int, Manifest | None]:
@@ -98,6 +100,7 @@ class _Run:
                 f"process {beat.process} on {beat.host} is building {self._root}. This one shows "
                 "its progress, and takes over if it stops."
             )
+            self._overtaken = True
             self._observer.progress(beat.progress)
             self._control.check(pause=0.25)
         numbers = record_numbers(self._root)
@@ -119,6 +122,8 @@ class _Run:
             return head.number, None
         if self._recipe.frozen and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
             self._refuse_unless_forced("was built from another recipe")
+        if self._overtaken and manifest.builds[-1].recipe_sha256 == self._recipe_sha256:
+            self._force = False  # that was the rebuild
         if self._force:
             return head.number, None
         Snapshot(self._root, head)  # checks sizes
@@ -143,6 +148,10 @@ class _Run:
             )
             for reason, names in self._listing.passed_over.items():
                 self._note_once(f"passed over {len(names):,} ({reason}): {listed(names, most=5)}")
+            if names := self._listing.beside_records:
+                self._note_once(
+                    f"reading {len(names):,} text files beside record files: {listed(names)}"
+                )
         return self._listing
 
     def _manifest(
@@ -151,18 +160,22 @@ class _Run:
         """The record that opens this run."""
         tokenizer = self._tokenizer(old, pool, encodes=bool(comparison.work))
         builds = list(old.builds) if old else []
-        unfinished = builds.pop() if old and old.status != "complete" else None
-        if unfinished and unfinished.recipe_sha256 == self._recipe_sha256:
-            builds.append(unfinished)
-        else:
-            inputs = [
+        inputs = digest(
+            [
                 [name, feed, [(input.name, input.size, input.stamp) for input in found]]
                 for name, feeds in sorted(listing.inputs.items())
                 for feed, found in feeds.items()
             ]
-            before = old.builds[-1].id if old else ""
+        )
+        latest = builds[-1] if old and old.status != "complete" else None
+        if not latest or (latest.recipe_sha256, latest.inputs_sha256) != (
+            self._recipe_sha256,
+            inputs,
+        ):
+            before = builds[-1].id if builds else ""
             build = Build(
                 id=digest([before, self._recipe_sha256, tokenizer, inputs]),
+                inputs_sha256=inputs,
                 recipe=self._recipe.canonical(),
                 recipe_sha256=self._recipe_sha256,
                 sources=tuple(sorted(self._recipe.sources)),

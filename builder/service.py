@@ -1,74 +1,80 @@
 """The BuilderService handlers."""
 
 import asyncio
-import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Iterable
 from typing import Any
+
+from prometheus_client.core import Metric
 
 from tokenreel.builder.jobs import Entry, Jobs
 from tokenreel.builder.recipe import make_recipe
+from tokenreel.errors import UsageError
 from tokenreel.v1 import builder_pb2 as pb
-from tokenreel.v1.builder_pb2_grpc import (
-    BuilderServiceServicer,
-    add_BuilderServiceServicer_to_server,
-)
+from tokenreel.v1.builder_pb2_grpc import add_BuilderServiceServicer_to_server
 from tokenreel.values import parse_mapping, plain
-from tokenreel.wire.serving import serve
-from tokenreel.wire.status import answer, reporting
+from tokenreel.wire import metrics
 
 _WATCH_SECONDS = 0.1
+_LONGEST_RECIPE = 2**22
 
 
-def serve_builds(jobs: Jobs, listen: str, ready: Callable[[str], None]) -> None:
-    def begin(address: str) -> None:
-        jobs.begin()
-        ready(address)
+class BuilderService:
+    name = pb.DESCRIPTOR.services_by_name["BuilderService"].full_name
 
-    register = functools.partial(add_BuilderServiceServicer_to_server, BuilderService(jobs))
-    try:
-        serve(pb.DESCRIPTOR.services_by_name["BuilderService"].full_name, register, listen, begin)
-    finally:
-        jobs.close()
-
-
-class BuilderService(BuilderServiceServicer):
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
+
+    def register(self, server: Any) -> None:
+        handlers: Any = self
+        add_BuilderServiceServicer_to_server(handlers, server)
+
+    async def background(self) -> None:
+        self._jobs.begin()
+
+    def metrics(self) -> Iterable[Metric]:
+        yield from metrics.added_up([])
+        for field, text in (
+            ("tokens", "Tokens committed."),
+            ("expected_tokens", "An estimate of the finished dataset's tokens."),
+            ("seconds_left", "An estimate of the time left."),
+        ):
+            rows = (
+                (e.dataset, e.status, getattr(e.progress, field) or 0) for e in self._jobs.all()
+            )
+            yield metrics.gauge(f"tokenreel_build_{field}", text, ["dataset", "status"], rows)
 
     async def StartBuild(
         self, request: pb.StartBuildRequest, context: Any
     ) -> pb.StartBuildResponse:
         def start() -> Entry:
+            if len(request.recipe) > _LONGEST_RECIPE:
+                raise UsageError("the recipe is over 4 MiB. Name folders or globs, not each file.")
             recipe = make_recipe(parse_mapping(request.recipe, "the recipe"), {}, "the recipe")
             return self._jobs.start(request.dataset, recipe, request.base, request.force)
 
-        return pb.StartBuildResponse(build=_message(await answer(context, start)))
+        return pb.StartBuildResponse(build=_message(await asyncio.to_thread(start)))
 
     async def GetBuild(self, request: pb.GetBuildRequest, context: Any) -> pb.GetBuildResponse:
-        async with reporting(context):
-            return pb.GetBuildResponse(build=_message(self._jobs.get(request.dataset)))
+        return pb.GetBuildResponse(build=_message(self._jobs.get(request.dataset)))
 
     async def ListBuilds(
         self, request: pb.ListBuildsRequest, context: Any
     ) -> pb.ListBuildsResponse:
         return pb.ListBuildsResponse(builds=map(_message, self._jobs.all()))
 
-    async def WatchBuild(
-        self, request: pb.WatchBuildRequest, context: Any
-    ) -> AsyncIterator[pb.WatchBuildResponse]:
+    async def WatchBuild(self, request: pb.WatchBuildRequest, context: Any) -> None:
         sent = None
-        async with reporting(context):
-            while True:
-                if (entry := self._jobs.get(request.dataset)) != sent:
-                    yield pb.WatchBuildResponse(build=_message(sent := entry))
-                if not entry.active:
-                    return
-                await asyncio.sleep(_WATCH_SECONDS)
+        while True:
+            if (entry := self._jobs.get(request.dataset)) != sent:
+                await context.write(pb.WatchBuildResponse(build=_message(sent := entry)))
+            if not entry.active:
+                return
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def CancelBuild(
         self, request: pb.CancelBuildRequest, context: Any
     ) -> pb.CancelBuildResponse:
-        entry = await answer(context, lambda: self._jobs.cancel(request.dataset))
+        entry = await asyncio.to_thread(self._jobs.cancel, request.dataset)
         return pb.CancelBuildResponse(build=_message(entry))
 
 

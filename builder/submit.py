@@ -1,6 +1,6 @@
 """Hands a recipe to a builder service, and follows the build to its end."""
 
-import functools
+import contextlib
 import time
 from pathlib import Path
 
@@ -12,40 +12,46 @@ from tokenreel.builder.recipe import Recipe
 from tokenreel.errors import ERRORS, BuildError
 from tokenreel.v1 import builder_pb2 as pb
 from tokenreel.v1.builder_pb2_grpc import BuilderServiceStub
-from tokenreel.wire.channel import RETRY_PAUSE, call_patiently, connect
-from tokenreel.wire.status import refusal
+from tokenreel.wire.replicas import Replicas
+from tokenreel.wire.security import Security
 
 _CONNECT_SECONDS = 10
 _RESTART_SECONDS = 300
 
 
 def submit(
-    address: str, dataset: str, recipe: Recipe, base: Path, force: bool, observer: Observer
+    address: str,
+    security: Security,
+    dataset: str,
+    recipe: Recipe,
+    base: Path,
+    force: bool,
+    observer: Observer,
 ) -> str:
     """The finished build's report. If the service restarts, this waits for it."""
     text = msgspec.json.encode(recipe).decode()
     start = pb.StartBuildRequest(dataset=dataset, recipe=text, base=str(base), force=force)
-    with connect(address) as channel:
-        stub = BuilderServiceStub(channel)
-        build = call_patiently(
-            functools.partial(stub.StartBuild, start), address, _CONNECT_SECONDS
+    get, watch = pb.GetBuildRequest(dataset=dataset), pb.WatchBuildRequest(dataset=dataset)
+    noted: set[str] = set()
+    with contextlib.closing(Replicas(address, BuilderServiceStub, security)) as service:
+        token = service.metadata
+        build = service.ask(
+            lambda stub, left: stub.StartBuild(start, left, token), _CONNECT_SECONDS
         ).build
-        noted: set[str] = set()
         while build.status in ("queued", "building"):
+            stub = service.ask(
+                lambda stub, left: (stub.GetBuild(get, left, token), stub)[1], _RESTART_SECONDS
+            )
             try:
-                for reply in stub.WatchBuild(pb.WatchBuildRequest(dataset=dataset)):
+                for reply in stub.WatchBuild(watch, metadata=token):
                     build = reply.build
                     for note in build.notes:
                         if note not in noted:
                             noted.add(note)
                             observer.note(note)
                     observer.progress(_progress(build))
-            except grpc.RpcError as error:
-                if refused := refusal(error, address):
-                    raise refused from None
-                time.sleep(RETRY_PAUSE)
-                get = pb.GetBuildRequest(dataset=dataset)
-                call_patiently(functools.partial(stub.GetBuild, get), address, _RESTART_SECONDS)
+            except grpc.RpcError:
+                time.sleep(0.1)
     if build.status != "complete":
         raise ERRORS.get(build.error_type, BuildError)(build.error or "the build was cancelled.")
     return build.report

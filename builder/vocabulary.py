@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ class Vocabulary(NamedTuple):
     eos: str | int | None
     bos: str | int | None
     sentinels: tuple[str, ...]
+    cuts_text: bool  # parts of a text will be tokenized separately
 
 
 def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
@@ -44,7 +46,14 @@ def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
     )
     fims = [source.fim for source in recipe.sources.values() if source.fim]
     sentinels = {token for fim in fims for token in (fim.prefix, fim.middle, fim.suffix)}
-    return Vocabulary(name, definition, eos, bos, tuple(sorted(sentinels)))
+    return Vocabulary(
+        name,
+        definition,
+        eos,
+        bos,
+        tuple(sorted(sentinels)),
+        any(fim.cut == "characters" for fim in fims),
+    )
 
 
 def warm_up(vocabulary: Vocabulary) -> None:
@@ -73,7 +82,17 @@ def describe(vocabulary: Vocabulary) -> TokenizerInfo:
         return ids[token]
 
     for sentinel in vocabulary.sentinels:
-        look_up(sentinel, "a FIM sentinel")
+        if look_up(sentinel, "a FIM sentinel") == look_up(vocabulary.eos, "EOS"):
+            raise UsageError(f"{sentinel!r} is the EOS, so it cannot be a FIM sentinel too.")
+    if vocabulary.cuts_text:
+        whole, *parts = (
+            ids.tolist() for ids in tokenizer.encode(["middle part", "mid", "dle ", "part"])
+        )
+        if tokenizer.decode([token for part in parts for token in part]) != tokenizer.decode(whole):
+            raise UsageError(
+                f"the tokenizer {vocabulary.name} adds or drops spaces at the edges of a text, so "
+                "cutting at characters would alter documents. Set `cut: tokens` in `fim`."
+            )
     return TokenizerInfo(
         name=vocabulary.name,
         file=tokenizer_file(vocabulary.definition),
@@ -89,7 +108,7 @@ def _reader(name: str, base: Path, access: Access) -> _Read:
     if name == "bytes":
         config = json.dumps({"eos_token": BYTES_EOS, "bos_token": BYTES_BOS}).encode()
         return {"tokenizer.json": bytes_definition(), "tokenizer_config.json": config}.get
-    path = base / Path(name).expanduser()
+    path = base / os.path.expanduser(name)
     hub = None if name.endswith(".json") else _HUB_NAME.fullmatch(name)
     if hub and not (access.allows(path) and path.exists()):
         from tokenreel.builder.inputs.hub import read_model_file

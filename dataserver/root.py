@@ -1,5 +1,6 @@
 """The folder of datasets that a server offers."""
 
+import os
 from pathlib import Path
 
 from tokenreel.errors import NotFoundError, UsageError
@@ -20,7 +21,9 @@ class Root:
 
     def names(self) -> list[str]:
         names = (entry.name for entry in self.path.iterdir() if NAME.fullmatch(entry.name))
-        return sorted(name for name in names if self._holds(name))
+        return sorted(
+            name for name in names if self._holds(name) and record_numbers(self.path / name)
+        )
 
     def locate(self, name: str) -> Path:
         if not name:
@@ -33,8 +36,12 @@ class Root:
         return self.path / name
 
     def _holds(self, name: str) -> bool:
-        folder = self.path / name
+        folder = self.path / name / "manifest"
         try:
-            return folder.resolve().is_relative_to(self.path) and (folder / "manifest").is_dir()
+            return (
+                folder.resolve().is_relative_to(self.path)
+                and os.access(folder, os.R_OK | os.X_OK)
+                and folder.is_dir()
+            )
         except (OSError, RuntimeError):  # unreadable, or a loop of links
             return False

@@ -1,58 +1,83 @@
 """The DataService handlers. They keep no state for a run, and read data off the event loop."""
 
 import asyncio
-import functools
-from collections.abc import AsyncIterator, Callable, Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+import contextlib
+import hashlib
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import numpy as np
+from prometheus_client.core import Metric
 
+from tokenreel.dataserver.readable import get_batch, start_of
 from tokenreel.dataserver.root import Root
-from tokenreel.errors import UnavailableError, UsageError
-from tokenreel.order.timeline import Cursor
-from tokenreel.store.tokenizer import load_tokenizer
+from tokenreel.dataserver.streams import Streams
+from tokenreel.errors import TokenreelError
+from tokenreel.store.tracked import Trust
 from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.chunks import POLL_SECONDS, Request, Waiting, stream
+from tokenreel.stream.chunks import POLL_SECONDS, Request, stream
 from tokenreel.stream.forecast import epoch_rows
 from tokenreel.stream.resolve import resolve
-from tokenreel.stream.selection import Selector, Share
+from tokenreel.stream.selection import Selector
 from tokenreel.v1 import data_pb2 as pb
-from tokenreel.v1.data_pb2_grpc import DataServiceServicer, add_DataServiceServicer_to_server
-from tokenreel.wire import messages
-from tokenreel.wire.serving import serve
-from tokenreel.wire.status import answer, reporting
+from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
+from tokenreel.values import check_name
+from tokenreel.wire import messages, metrics
+from tokenreel.wire.board import Board
 
-T = TypeVar("T")
-
-_MOST_READABLE_TOKENS = 2**19  # so that GetBatch fits a client's usual 4 MiB limit
-
-
-def serve_data(root: Path, listen: str, ready: Callable[[str], None]) -> None:
-    register = functools.partial(add_DataServiceServicer_to_server, DataService(Root(root)))
-    serve(pb.DESCRIPTOR.services_by_name["DataService"].full_name, register, listen, ready)
+_MESSAGE_BYTES = (
+    2**19
+)  # a message costs about the same whatever its size, and each stream holds one
+# Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
+# indexing, so it has threads of its own and never holds up the streams that are under way.
+_READING_THREADS, _STARTING_THREADS = 8, 64
 
 
-class DataService(DataServiceServicer):
-    def __init__(self, root: Root) -> None:
-        self._root, self._catalog = root, Catalog(root.locate)
+class DataService:
+    name = pb.DESCRIPTOR.services_by_name["DataService"].full_name
+
+    def __init__(self, root: Root, hash_first: bool, max_streams: int, board: Board) -> None:
+        self._root, self._board, self._streams = root, board, Streams(max_streams)
+        self._catalog = Catalog(root.locate, Trust(root.path, hash_first))
+        self._reading = ThreadPoolExecutor(_READING_THREADS)
+
+    def register(self, server: Any) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STARTING_THREADS))
+        handlers: Any = self
+        add_DataServiceServicer_to_server(handlers, server)
+
+    async def background(self) -> None:
+        while self._board.shared:
+            self._board.post({"streams": self._streams.described(), "metrics": metrics.samples()})
+            await asyncio.sleep(0.5)
+
+    def metrics(self) -> Iterable[Metric]:
+        yield from metrics.added_up(post["metrics"] for post in self._board.others())
+        rows = []
+        for name in self._root.names():
+            with contextlib.suppress(TokenreelError):
+                info = self._catalog.open(name).info
+                rows.append((name, info.status, info.tokens))
+        text = "Tokens committed, by the status of the dataset's build."
+        yield metrics.gauge("tokenreel_dataset_tokens", text, ["dataset", "status"], rows)
 
     async def ListDatasets(
         self, request: pb.ListDatasetsRequest, context: Any
     ) -> pb.ListDatasetsResponse:
-        return pb.ListDatasetsResponse(datasets=await answer(context, self._root.names))
+        return pb.ListDatasetsResponse(datasets=await asyncio.to_thread(self._root.names))
 
     async def DescribeDataset(
         self, request: pb.DescribeDatasetRequest, context: Any
     ) -> pb.DescribeDatasetResponse:
-        info = await answer(context, lambda: self._catalog.open(request.dataset).info)
+        info = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).info)
         return pb.DescribeDatasetResponse(dataset=messages.info_message(info))
 
     async def GetTokenizer(
         self, request: pb.GetTokenizerRequest, context: Any
     ) -> pb.GetTokenizerResponse:
-        data = await answer(context, lambda: self._catalog.open(request.dataset).tokenizer_json())
-        return pb.GetTokenizerResponse(tokenizer_json=data.decode())
+        data = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).tokenizer_json())
+        return pb.GetTokenizerResponse(tokenizer_json=data.decode(errors="replace"))
 
     async def ResolvePlan(
         self, request: pb.ResolvePlanRequest, context: Any
@@ -63,95 +88,61 @@ class DataService(DataServiceServicer):
             settings = messages.read_settings(request.settings)
             return messages.plan_message(resolve(self._catalog, request.dataset, settings))
 
-        return pb.ResolvePlanResponse(plan=await answer(context, plan))
+        return pb.ResolvePlanResponse(plan=await asyncio.to_thread(plan))
 
-    async def StreamBatches(
-        self, request: pb.StreamBatchesRequest, context: Any
-    ) -> AsyncIterator[pb.StreamBatchesResponse]:
-        def replies() -> Iterator[pb.StreamBatchesResponse]:
+    async def StreamBatches(self, request: pb.StreamBatchesRequest, context: Any) -> None:
+        def each_reply() -> Iterator[pb.StreamBatchesResponse]:
             plan = messages.read_plan(request.plan)
-            cursor, share = _start(request, plan.settings.seed)
             wanted = Request(request.dataset, plan, cursor, share, _max_steps(request))
-            yield from map(messages.chunk_message, stream(self._catalog, wanted))
+            yield from map(messages.chunk_message, stream(self._catalog, wanted, _MESSAGE_BYTES))
 
-        said = ""
-        async with reporting(context):
-            async for reply in _each(replies()):
+        check_name(request.dataset, "dataset")
+        cursor, share = start_of(request, request.plan.settings.seed)
+        run = f"{request.dataset} {cursor.seed} {share.world_size}".encode()
+        described = pb.Stream(
+            run=hashlib.sha256(
+                run + request.plan.SerializeToString(deterministic=True)
+            ).hexdigest()[:8],
+            dataset=request.dataset,
+            split=request.plan.settings.split[:16],
+            peer=context.peer(),
+            cursor=messages.cursor_message(cursor),
+            **share._asdict(),
+        )
+        loop, replies, threads = asyncio.get_running_loop(), each_reply(), None
+        with self._streams.metering(described) as meter:
+            while True:
+                started, said = time.perf_counter(), described.waiting
+                if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
+                    return
+                meter.sending(reply, time.perf_counter() - started)
                 if not reply.waiting or reply.waiting != said:
-                    yield reply
-                if said := reply.waiting:
+                    await context.write(reply)  # waits for a slow client, and holds nobody else up
+                threads = None if reply.waiting else self._reading
+                if reply.waiting:
                     await asyncio.sleep(POLL_SECONDS)
 
     async def GetBatch(self, request: pb.GetBatchRequest, context: Any) -> pb.GetBatchResponse:
-        return await answer(context, lambda: self._get_batch(request))
+        return await asyncio.to_thread(get_batch, self._catalog, request)
 
-    async def ListRows(
-        self, request: pb.ListRowsRequest, context: Any
-    ) -> AsyncIterator[pb.ListRowsResponse]:
-        def replies() -> Iterator[pb.ListRowsResponse]:
-            selector = self._selector(request.dataset, request.plan)
-            for sources, ids in epoch_rows(selector, request.epoch, _max_steps(request)):
-                yield pb.ListRowsResponse(sources=sources.tolist(), ids=ids.tolist())
+    async def ListRows(self, request: pb.ListRowsRequest, context: Any) -> None:
+        selector = await asyncio.to_thread(self._selector, request.dataset, request.plan)
+        blocks = epoch_rows(selector, request.epoch, _max_steps(request))
+        while block := await asyncio.to_thread(next, blocks, None):
+            await context.write(
+                pb.ListRowsResponse(sources=block[0].tolist(), ids=block[1].tolist())
+            )
 
-        async with reporting(context):
-            async for reply in _each(replies()):
-                yield reply
+    async def ListStreams(
+        self, request: pb.ListStreamsRequest, context: Any
+    ) -> pb.ListStreamsResponse:
+        others = await asyncio.to_thread(self._board.others)
+        found = [*self._streams.described(), *(s for post in others for s in post["streams"])]
+        return pb.ListStreamsResponse(streams=map(pb.Stream.FromString, found))
 
     def _selector(self, dataset: str, plan: pb.Plan) -> Selector:
         return Selector(self._catalog, dataset, messages.read_plan(plan))
 
-    def _get_batch(self, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
-        snapshot = self._catalog.open(request.dataset)
-        settings = messages.read_settings(request.settings)
-        cursor, share = _start(request, settings.seed)
-        if settings.global_batch_size * settings.width > _MOST_READABLE_TOKENS * share.world_size:
-            raise UsageError(
-                f"GetBatch gives at most {_MOST_READABLE_TOKENS:,} tokens. Ask for one rank's "
-                "part with `rank` and `world_size`, or use StreamBatches."
-            )
-        plan = resolve(self._catalog, request.dataset, settings)
-        chunk = next(stream(self._catalog, Request(request.dataset, plan, cursor, share)), None)
-        if chunk is None:
-            raise UsageError("the run has ended at this cursor. Use an earlier one.")
-        if isinstance(chunk, Waiting):
-            raise UnavailableError(f"this step is not built yet: {chunk.reason}. Ask again later.")
-
-        decode = load_tokenizer(snapshot.tokenizer_json()).decode if request.decode else None
-        rows = [row.tolist() for row in np.split(chunk.tokens, np.cumsum(chunk.lengths))[:-1]]
-        return pb.GetBatchResponse(
-            step=chunk.first_step,
-            cursor=messages.cursor_message(chunk.cursors[0]),
-            next_cursor=messages.cursor_message(chunk.cursors[1]),
-            rows=[
-                pb.Row(
-                    source=plan.pins[source].name,
-                    id=row_id,
-                    tokens=row,
-                    text=decode(row) if decode else "",
-                )
-                for source, row_id, row in zip(chunk.sources, chunk.ids.tolist(), rows, strict=True)
-            ],
-        )
-
-
-def _start(
-    request: pb.GetBatchRequest | pb.StreamBatchesRequest, seed: int
-) -> tuple[Cursor, Share]:
-    cursor = (
-        messages.read_cursor(request.cursor) if request.HasField("cursor") else Cursor(seed, 0, 0)
-    )
-    if seed and cursor.seed != seed:
-        raise UsageError(
-            f"the settings have seed {seed} and the cursor has seed {cursor.seed}. Make them agree."
-        )
-    return cursor, Share(request.rank, request.world_size or 1)
-
 
 def _max_steps(request: pb.StreamBatchesRequest | pb.ListRowsRequest) -> int | None:
     return request.max_steps if request.HasField("max_steps") else None
-
-
-async def _each(items: Iterator[T]) -> AsyncIterator[T]:
-    loop = asyncio.get_running_loop()
-    while (item := await loop.run_in_executor(None, next, items, None)) is not None:
-        yield item

@@ -63,7 +63,7 @@ def shuffled(size, key, shuffle, block):
 
 
 def source_at(position, weights):
-    """`weights` is a sorted list of (name, positive weight). Gives the name and its earlier rows."""
+    """`weights` is a sorted list of (name, weight). Gives the name, and its earlier rows."""
     if len(weights) == 1:
         return weights[0][0], position
     left, right = weights[: (len(weights) + 1) // 2], weights[(len(weights) + 1) // 2 :]
@@ -132,7 +132,7 @@ class Run:
         least = s.global_batch_size if s.epoch_end == "drop" else 1
         steps = [(span, rows) for span, rows in steps if len(rows) >= least]
         if s.bucket_steps:
-            steps = self._bucketed(steps)
+            steps = self._bucketed(steps, phases)
         return [(*divmod(span.start, self.epoch_rows), rows) for span, rows in steps[:count]]
 
     def _spans(self):
@@ -187,13 +187,14 @@ class Run:
         key = derive(derive(root_key(self.s.seed, "crop", name), epoch), row_id)
         return [segments[0][key % (min(max(len(segments[0]) - 2, 0), self.s.crop) + 1) :]]
 
-    def _bucketed(self, steps):
+    def _bucketed(self, steps, phases):
         size, batch, result = self.s.bucket_steps, self.s.global_batch_size, []
 
-        def epoch(step):
-            return 0 if self.s.epoch_end == "carry" else step[0].start // self.epoch_rows
+        def stretch(step):
+            epoch = 0 if self.s.epoch_end == "carry" else step[0].start // self.epoch_rows
+            return epoch, sum(start <= step[0].start for start in phases)
 
-        for _, within in itertools.groupby(steps, epoch):
+        for _, within in itertools.groupby(steps, stretch):
             while group := list(itertools.islice(within, size)):
                 rows = sorted((r for _, rows in group for r in rows), key=lambda r: len(r[2][0]))
                 key, full = derive(root_key(self.s.seed, "bucket"), len(result)), len(rows) // batch
@@ -214,7 +215,7 @@ def model_inputs(rows, s):
         ]
         seen = max(len(tokens) - s.shift, 1)
         columns["input_ids"].append(tokens[:seen])
-        columns["targets"].append((targets[s.shift :] + [-100])[:seen])
+        columns["targets"].append([*targets[s.shift :], -100][:seen])
         columns["position_ids"].append(positions[:seen])
         columns["attention_mask"].append([1] * seen)
 

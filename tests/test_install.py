@@ -69,7 +69,8 @@ def test_a_wheel_alone_and_then_with_extras(tmp_path, wheel):
 
     subprocess.run([sys.executable, "-m", "tokenreel", *BUILD], cwd=tmp_path, check=True)
     script = """import sys, tokenreel
-print(type(next(iter(tokenreel.Loader("data", server=sys.argv[1], seq_len=8, global_batch_size=2)))["labels"]))"""
+loader = tokenreel.Loader("data", server=sys.argv[1], seq_len=8, global_batch_size=2)
+print(type(next(iter(loader))["labels"]))"""
     with base.serve() as server:
         assert "numpy.ndarray" in base.run("python", "-c", script, server.address)
 

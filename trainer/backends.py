@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from tokenreel.errors import MismatchError, NotFoundError
 from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.catalog import Catalog
@@ -13,6 +14,8 @@ from tokenreel.stream.plan import Plan
 from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import Settings
+
+_CHUNK_BYTES = 2**20
 
 
 class Stop(threading.Event):
@@ -29,9 +32,11 @@ class Stop(threading.Event):
 class Backend(Protocol):
     local: bool  # reading is this process's own work, not a wait for another's
 
-    def describe(self) -> Info: ...
+    def exists(self) -> bool: ...
 
-    def tokenizer_json(self) -> str: ...
+    def describe(self, plan: Plan) -> Info: ...
+
+    def tokenizer_json(self, sha256: str) -> str: ...
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         """A new plan, or an old one checked against the data and brought up to date."""
@@ -51,11 +56,21 @@ class Embedded:
     def __init__(self, dataset: str) -> None:
         self._dataset, self._catalog = dataset, Catalog()
 
-    def describe(self) -> Info:
+    def exists(self) -> bool:
+        try:
+            self._catalog.open(self._dataset)
+        except NotFoundError:
+            return False
+        return True
+
+    def describe(self, plan: Plan) -> Info:
         return self._catalog.open(self._dataset).info
 
-    def tokenizer_json(self) -> str:
-        return self._catalog.open(self._dataset).tokenizer_json().decode()
+    def tokenizer_json(self, sha256: str) -> str:
+        snapshot = self._catalog.open(self._dataset)
+        if snapshot.info.tokenizer_sha256 != sha256:
+            raise MismatchError(f"the tokenizer of {self._dataset!r} is not this run's any more.")
+        return snapshot.tokenizer_json().decode()
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         if isinstance(basis, Plan):
@@ -63,7 +78,7 @@ class Embedded:
         return resolve(self._catalog, self._dataset, basis)
 
     def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
-        for item in stream(self._catalog, request):
+        for item in stream(self._catalog, request, _CHUNK_BYTES):
             yield item
             if isinstance(item, Waiting):
                 stop.wait(POLL_SECONDS)

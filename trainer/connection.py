@@ -5,22 +5,14 @@ import os
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.chunks import Chunk, Request
-from tokenreel.trainer.backends import Backend, Embedded
+from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.prefetch import Prefetcher, Stale
 from tokenreel.trainer.ranks import misuse
 
 
 class Connection:
-    def __init__(self, dataset: str, server: str | None, timeout: float) -> None:
-        if not isinstance(timeout, int | float) or not timeout > 0:
-            raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above zero.")
-        self._backend: Backend
-        if server is None:
-            self._backend = Embedded(dataset)
-        else:
-            from tokenreel.trainer.remote import Remote
-
-            self._backend = Remote(dataset, server, timeout)
+    def __init__(self, backend: Backend, timeout: float) -> None:
+        self._backend = backend
         self._timeout, self._process, self._closed = timeout, os.getpid(), False
         self._prefetcher: Prefetcher | None = None
         self._next: Cursor | None = None  # where the prefetcher's next chunk starts

@@ -93,4 +93,6 @@ class Prefetcher:
 
     def _has_room(self) -> bool:
         held = len(self._chunks)
-        return not held or (held < _MOST_CHUNKS and held * len(self._chunks[-1].data) < _MOST_BYTES)
+        return not held or (
+            held < _MOST_CHUNKS and held * self._chunks[-1].tokens.nbytes < _MOST_BYTES
+        )

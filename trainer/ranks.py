@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from tokenreel.errors import MismatchError, UsageError
-from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.selection import Share
 from tokenreel.values import digest, plain
 
 # Launchers that start several tasks without setting RANK: the task count, and the task's number.
 _LAUNCHERS = {
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
     "SLURM_NTASKS": "SLURM_PROCID",
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
     "PMI_SIZE": "PMI_RANK",
@@ -34,6 +34,13 @@ def _launched_share() -> Share:
         return Share(group.get_rank(), group.get_world_size())
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():
+        if (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "")).isdecimal() and int(tasks) > int(
+            world_size
+        ):
+            raise UsageError(
+                f"srun started {tasks} tasks but WORLD_SIZE is {world_size}, so they would read "
+                "the same rows. Launch them as one job, or pass `rank` and `world_size`."
+            )
         return Share(int(rank), int(world_size))
     if rank not in ("", "0") or world_size not in ("", "1"):
         raise UsageError(
@@ -44,8 +51,8 @@ def _launched_share() -> Share:
         if os.environ.get(count, "1") != "1":
             raise UsageError(
                 f"{count} is {os.environ[count]} but this task's rank is unknown, so every task "
-                "would read the same rows. Initialize torch.distributed first, or pass "
-                f"rank=int(os.environ['{number}']) and `world_size`."
+                "would read the same rows. Initialize torch.distributed first, or set "
+                f"RANK=${number} and WORLD_SIZE=${count}."
             )
     return Share()
 
@@ -63,8 +70,8 @@ def misuse(where: str) -> UsageError:
     )
 
 
-def agree(plan: Plan, cursor: Cursor, share: Share, pinned_now: bool) -> Plan:
-    """Compare with the other ranks, and give the plan that all will read.
+def agree(plan: Plan, others: dict[str, Any], share: Share, pinned_now: bool) -> Plan:
+    """Compare with the other ranks, on the plan and `others`. Gives the plan to read.
 
     `pinned_now` says that the plan pins however much of a build existed when this rank looked.
     """
@@ -81,7 +88,7 @@ def agree(plan: Plan, cursor: Cursor, share: Share, pinned_now: bool) -> Plan:
         group.broadcast_object_list(first, src=0)
         plan = first[0] if first[0].settings == plan.settings else plan
 
-    mine = plain(plan.settings) | {"cursor": tuple(cursor)}
+    mine = plain(plan.settings) | others
     mine["row_ids"] = mine["row_ids"] and digest(mine["row_ids"])[:12]
     mine["sources"] = digest(plan.names)[:12]
     mine["the data's digest"] = digest([(pin.digest, pin.build) for pin in plan.pins])[:12]

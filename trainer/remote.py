@@ -1,12 +1,14 @@
-"""The loader's backend for a data server. After any failure it asks again from its own cursor."""
+"""The loader's backend for data servers. After any failure it asks again from its own cursor."""
 
-import logging
-from collections.abc import Iterator
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 
-from tokenreel.errors import UnavailableError
+from tokenreel.errors import MismatchError, UnavailableError
 from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.chunks import Chunk, Request, Waiting
@@ -15,68 +17,124 @@ from tokenreel.stream.settings import Settings
 from tokenreel.trainer.backends import Stop
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
+from tokenreel.values import digest
 from tokenreel.wire import messages
-from tokenreel.wire.channel import RETRY_PAUSE, call_patiently, connect
-from tokenreel.wire.status import refusal
-
-log = logging.getLogger("tokenreel")
+from tokenreel.wire.replicas import Failure, Replicas, pauses
+from tokenreel.wire.security import Security
 
 
 class Remote:
     local = False
 
-    def __init__(self, dataset: str, address: str, timeout: float) -> None:
-        self._dataset, self._address, self._timeout = dataset, address, timeout
-        self._channel = connect(address)
-        self._stub = DataServiceStub(self._channel)
+    def __init__(
+        self,
+        dataset: str,
+        servers: str | Sequence[str],
+        security: Security,
+        rank: int,
+        timeout: float,
+    ) -> None:
+        self._dataset, self._timeout = dataset, timeout
+        self._replicas = Replicas(servers, DataServiceStub, security, rank)
 
-    def describe(self) -> Info:
+    def exists(self) -> bool:
+        def call(stub: DataServiceStub, left: float) -> bool:
+            reply = stub.ListDatasets(pb.ListDatasetsRequest(), left, self._replicas.metadata)
+            return self._dataset in reply.datasets
+
+        return any(self._replicas.ask_all(call, self._timeout).values())
+
+    def describe(self, plan: Plan) -> Info:
         request = pb.DescribeDatasetRequest(dataset=self._dataset)
-        return messages.read_info(self._call(self._stub.DescribeDataset, request).dataset)
+        check = pb.ResolvePlanRequest(dataset=self._dataset, plan=messages.plan_message(plan))
 
-    def tokenizer_json(self) -> str:
+        def call(stub: DataServiceStub, left: float) -> Info:
+            stub.ResolvePlan(check, left, self._replicas.metadata)  # it must have the plan's data
+            return messages.read_info(
+                stub.DescribeDataset(request, left, self._replicas.metadata).dataset
+            )
+
+        return self._replicas.ask(call, self._timeout)
+
+    def tokenizer_json(self, sha256: str) -> str:
         request = pb.GetTokenizerRequest(dataset=self._dataset)
-        return str(self._call(self._stub.GetTokenizer, request).tokenizer_json)
+
+        def call(stub: DataServiceStub, left: float) -> str:
+            text = stub.GetTokenizer(request, left, self._replicas.metadata).tokenizer_json
+            if hashlib.sha256(text.encode()).hexdigest() != sha256:
+                raise MismatchError(
+                    f"the tokenizer of {self._dataset!r} is not this run's any more."
+                )
+            return text
+
+        return self._replicas.ask(call, self._timeout)
 
     def resolve(self, basis: Settings | Plan) -> Plan:
+        """Where replicas differ, all ranks take the commonest plan, or the longest, or first."""
         request = pb.ResolvePlanRequest(dataset=self._dataset)
         if isinstance(basis, Plan):
             request.plan.CopyFrom(messages.plan_message(basis))
         else:
             request.settings.CopyFrom(messages.settings_message(basis))
-        return messages.read_plan(self._call(self._stub.ResolvePlan, request).plan)
+
+        def call(stub: DataServiceStub, left: float) -> Plan:
+            return messages.read_plan(stub.ResolvePlan(request, left, self._replicas.metadata).plan)
+
+        if isinstance(basis, Plan) and not basis.growing:
+            return self._replicas.ask(call, self._timeout)
+        plans = self._replicas.ask_all(call, self._timeout)
+        if isinstance(basis, Plan):
+            return max(plans.values(), key=lambda plan: (not plan.growing, _tokens(plan)))
+        marks = {replica: digest([plan.pins, plan.phases]) for replica, plan in plans.items()}
+        votes = Counter(marks.values())
+        chosen = max(plans, key=lambda replica: (votes[marks[replica]], _tokens(plans[replica])))
+        for replica in plans:
+            if marks[replica] != marks[chosen]:
+                reason = f"its copy of {self._dataset!r} differs from that of {chosen.address}"
+                self._replicas.pass_over(Failure(replica, reason, MismatchError(reason)))
+        return plans[chosen]
 
     def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
+        """Goes round the replicas for as long as it takes. The loader decides when to give up."""
         message = pb.StreamBatchesRequest(
             dataset=self._dataset,
             plan=messages.plan_message(request.plan),
-            rank=request.share.rank,
-            world_size=request.share.world_size,
             max_steps=request.max_steps,
+            **request.share._asdict(),
         )
-        cursor, connected = request.cursor, True
+        cursor, wait = request.cursor, pauses()
         while not stop.is_set():
-            message.cursor.CopyFrom(messages.cursor_message(cursor))
-            call = self._stub.StreamBatches(message)
-            stop.interrupt = call.cancel
-            try:
-                if not stop.is_set():
-                    for item in map(messages.read_chunk, call):
-                        cursor = item.cursors[-1] if isinstance(item, Chunk) else cursor
-                        connected = True
+            replicas, waiting = self._replicas.in_turn(), ""
+            failures: list[Failure] = []
+            for replica in replicas:
+                message.cursor.CopyFrom(messages.cursor_message(cursor))
+                call = self._replicas.stub(replica).StreamBatches(
+                    message, metadata=self._replicas.metadata
+                )
+                stop.interrupt = call.cancel
+                try:
+                    for item in () if stop.is_set() else map(messages.read_chunk, call):
+                        if isinstance(item, Chunk):
+                            cursor, wait = item.cursors[-1], pauses()
+                            self._replicas.succeeded(replica)
+                            while failures:
+                                self._replicas.pass_over(failures.pop())
+                        elif len(replicas) > 1:  # another's copy of the build may be further on
+                            waiting = item.reason
+                            break
                         yield item
-                return
-            except grpc.RpcError as error:
-                if refused := refusal(error, self._address):
-                    raise refused from None
-                reason = f"cannot reach {self._address} ({error.details()})"
-            finally:
-                call.cancel()
-            if connected and not stop.is_set():
-                log.warning("%s; reconnecting", reason)
-            connected = False
-            yield Waiting(reason)
-            stop.wait(RETRY_PAUSE)
+                    else:
+                        return
+                except grpc.RpcError as error:
+                    if stop.is_set():
+                        return
+                    failures.append(self._replicas.failed(replica, error))
+                finally:
+                    call.cancel()
+            if len(failures) == len(replicas):
+                waiting = self._replicas.conclude(failures)
+            yield Waiting(waiting or failures[0].reason)
+            stop.wait(next(wait))
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
@@ -87,17 +145,22 @@ class Remote:
             epoch=epoch,
             max_steps=max_steps,
         )
+
+        def call(stub: DataServiceStub, left: float) -> Iterator[Any]:
+            replies = stub.ListRows(request, metadata=self._replicas.metadata)
+            return itertools.chain(list(itertools.islice(replies, 1)), replies)
+
         try:
-            for reply in self._stub.ListRows(request):
+            for reply in self._replicas.ask(call, self._timeout):
                 yield messages.integers(reply.sources), messages.integers(reply.ids)
         except grpc.RpcError as error:
-            lost = UnavailableError(f"lost {self._address} while listing rows. List them again.")
-            raise refusal(error, self._address) or lost from None
+            raise UnavailableError(
+                f"the list of rows broke off ({error.details()}). List them again."
+            ) from None
 
     def close(self) -> None:
-        self._channel.close()
+        self._replicas.close()
 
-    def _call(self, method: Any, request: Any) -> Any:
-        return call_patiently(
-            lambda left: method(request, timeout=left), self._address, self._timeout
-        )
+
+def _tokens(plan: Plan) -> int:
+    return sum(pin.tokens for pin in plan.pins)

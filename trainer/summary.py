@@ -1,8 +1,11 @@
 """Says once what a loader will read, so that repeats are known before step 0."""
 
 import logging
+import sys
 
+from tokenreel.order.mixture import MAX_POSITION
 from tokenreel.stream.ordering import Ordering
+from tokenreel.values import listed
 
 log = logging.getLogger("tokenreel")
 
@@ -10,7 +13,7 @@ _MOST_SOURCES = 20
 
 
 def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_size: int) -> None:
-    """At level INFO, or WARNING if an epoch repeats a source."""
+    """At level INFO, or WARNING if an epoch repeats a source or the schedule is cut short."""
     plan, timeline, settings = ordering.plan, ordering.timeline, ordering.plan.settings
     head = (
         f"reading {dataset} ({settings.split}) from step {step}: {settings.layout} rows of "
@@ -18,7 +21,7 @@ def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_s
         f"{settings.global_batch_size} rows a step over {world_size} rank(s)"
     )
     if plan.growing:
-        log.info("%s; following the build of %s", head, ", ".join(plan.names[:_MOST_SOURCES]))
+        _say(logging.INFO, f"{head}; following the build of {listed(plan.names)}")
         return
     steps = timeline.epoch_steps(epoch)
     before, after = (ordering.counts(e * timeline.epoch_rows) for e in (epoch, epoch + 1))
@@ -30,4 +33,15 @@ def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_s
         )
     if len(passes) > _MOST_SOURCES:
         lines.append(f"  and {len(passes) - _MOST_SOURCES:,} sources with no more passes than that")
-    log.log(logging.WARNING if passes.max() > 1 else logging.INFO, "\n".join(lines))
+    unreached = [step for step in ordering.phase_steps if step >= timeline.steps]
+    if timeline.end < MAX_POSITION:
+        early = f", before the weights of step {unreached[0]:,} apply" if unreached else ""
+        lines.append(f"  its sources run out, and it ends, after {timeline.steps:,} steps{early}")
+    _say(logging.WARNING if passes.max() > 1 or unreached else logging.INFO, "\n".join(lines))
+
+
+def _say(level: int, message: str) -> None:
+    if log.hasHandlers() or log.level:
+        log.log(level, "%s", message)
+    else:  # logging is not set up, and would swallow it
+        print(f"tokenreel: {message}", file=sys.stderr)

@@ -46,11 +46,18 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
         delimiter = named or _delimiter(header, usual, source.text_key)
         quoting: Any = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
         rows = csv.reader(
-            itertools.chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True
+            itertools.chain([header], lines),
+            delimiter=delimiter,
+            quoting=quoting,
+            strict=True,
+            skipinitialspace=f"{delimiter} " in header,
         )
         keys = [key.strip() for key in next(rows)]
         if source.text_key not in keys:
-            yield before + 1, no_such_key(source.text_key, keys, fatal=True), None
+            reason = (
+                f"{no_such_key(source.text_key, keys).reason}, or delete lines above the header"
+            )
+            yield before + 1, Broken(reason, fatal=True), None
             return
         if keys.count(source.text_key) > 1:
             reason = f"two columns are called {source.text_key!r}; rename one"

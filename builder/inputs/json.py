@@ -20,7 +20,7 @@ from tokenreel.builder.inputs.records import (
 )
 from tokenreel.builder.recipe import SourceRecipe
 
-_SPREAD = re.compile(rb"\s*(\[|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
+_SPREAD = re.compile(rb"\s*(\[\s*([\"{\]]|null|$)|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _decode = msgspec.json.Decoder().decode
 _lenient = json.JSONDecoder(strict=False)  # NaN, lone surrogates, and raw tabs in strings
@@ -56,6 +56,8 @@ def _second_look(line: bytes) -> Any:
         problem = Broken(f"it is not valid JSON ({_said(error)})")
     if line.endswith(b"\n"):
         return problem
+    if b"}\r" in line.rstrip():
+        return Broken("its lines end in CR alone; convert them to LF", fatal=True)
     return Broken(
         f"{problem.reason}. It is the last line and has no line end, so the file may be cut: "
         "fetch it again, or mend or delete that line",
@@ -67,10 +69,9 @@ def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Reco
     """Records are numbered by row. Nothing after a syntax error can be trusted."""
     record, scanner, number = field_reader(source.text_key, source.id_key), _Scanner(text), 0
     try:
-        while first := scanner.peek():
-            for value in scanner.elements() if first == "[" else [scanner.value()]:
-                number += 1
-                yield record(number, value)
+        for value in scanner.elements() if scanner.peek() == "[" else scanner.values():
+            number += 1
+            yield record(number, value)
     except UnicodeDecodeError:
         yield number + 1, NOT_UTF8._replace(fatal=True), None
     except OverflowError:
@@ -116,6 +117,10 @@ class _Scanner:
                     self._at = error.pos
                     raise
 
+    def values(self) -> Iterator[Any]:
+        while self.peek():
+            yield self.value()
+
     def elements(self) -> Iterator[Any]:
         self._at += 1
         mark = self.peek()
@@ -125,6 +130,8 @@ class _Scanner:
                 raise ValueError("expected a comma or a closing bracket")
             self._at += mark == ","
         self._at += 1
+        if self.peek():
+            raise ValueError("more follows the array; a line must be an object or a string")
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at

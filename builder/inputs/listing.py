@@ -1,6 +1,6 @@
 """Expands a recipe's files, folders, globs and Hub datasets into inputs, in a fixed order."""
 
-import glob
+import fnmatch
 import hashlib
 import itertools
 import json
@@ -19,7 +19,7 @@ from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
 from tokenreel.values import listed
 
-_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_ABOUT = re.compile(r"(readme[\w-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
 def check_places(recipe: Recipe, base: Path, access: Access) -> None:
@@ -32,6 +32,10 @@ def check_places(recipe: Recipe, base: Path, access: Access) -> None:
             else:
                 fixed = re.split(r"[^/]*[*?\[]", os.path.expanduser(pattern))[0]
                 access.local(base / fixed, pattern)
+
+
+def _child(folder: str, name: str) -> str:
+    return name if folder == "." else os.path.join(folder, name)
 
 
 class Listing:
@@ -48,6 +52,7 @@ class Listing:
         )
         check_places(recipe, base, access)
         self.revisions: dict[str, str] = {}
+        self.beside_records: list[str] = []  # text files that may be there by accident
         self.passed_over: dict[str, list[str]] = {}  # by reason
         self.inputs = {
             name: {split: self._feed(recipe, source, split) for split in source.feeds}
@@ -100,17 +105,47 @@ class Listing:
                 )
             yield self._input(pattern, format)
             return
-        if os.path.lexists(path):
-            matches = [pattern]
-        else:
-            found = glob.glob(pattern, root_dir=self._base, recursive=True)
-            matches = sorted(map(os.path.normpath, found), key=lambda name: name.split("/"))
+        literal = os.path.lexists(path)
+        top, parts = ("/" if os.path.isabs(pattern) else "."), pattern.strip("/").split("/")
+        found = [pattern] if literal else set(self._glob(top, parts, set()))
+        matches = sorted(found, key=lambda name: name.split("/"))
         if not matches:
             raise NotFoundError(f"there is no input at {path}. Check the path.")
         seen: set[str] = set()
         names = dict.fromkeys(name for match in matches for name in self._walk(match, split, seen))
         for name, format in self._formats(list(names), source):
             yield self._input(name, format)
+
+    def _glob(self, name: str, parts: list[str], seen: set[tuple[str, int]]) -> Iterator[str]:
+        """As the `glob` module, but it survives loops of links and lists no forbidden folder."""
+        if not parts:
+            if os.path.lexists(self._base / name):
+                yield name
+            return
+        part, rest = parts[0], parts[1:]
+        if not re.search(r"[*?\[]", part):
+            yield from self._glob(_child(name, part), rest, seen)
+            return
+        real = self._access.local(self._base / name, name)
+        if not os.path.isdir(real) or (real, len(parts)) in seen:
+            return
+        seen.add((real, len(parts)))
+        if part == "**":
+            yield from self._glob(name, rest, seen)
+        for entry in self._entries(real, name):
+            deeper = parts if part == "**" else rest
+            if not fnmatch.fnmatchcase(entry.name, part) or (deeper and not entry.is_dir()):
+                continue
+            if entry.name.startswith(".") and not part.startswith("."):
+                self._pass("hidden", _child(name, entry.name))
+            else:
+                yield from self._glob(_child(name, entry.name), deeper, seen)
+
+    def _entries(self, real: str, name: str) -> list[os.DirEntry[str]]:
+        try:
+            return sorted(os.scandir(real), key=lambda entry: entry.name)
+        except OSError as error:
+            raise InputError(f"cannot read {name}: {error.strerror}.") from None
 
     def _walk(self, name: str, split: Split, seen: set[str]) -> Iterator[str]:
         """The files at or under `name`: depth first, by code point."""
@@ -121,13 +156,10 @@ class Listing:
             yield name
             return
         seen.add(real)
-        try:
-            entries = sorted(os.scandir(real), key=lambda entry: entry.name)
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error.strerror}.") from None
+        entries = self._entries(real, name)
         wanted = self._saved_to_disk(name, [entry.name for entry in entries], split)
         for entry in entries:
-            child = entry.name if name == "." else os.path.join(name, entry.name)
+            child = _child(name, entry.name)
             if wanted is not None and entry.name not in wanted:
                 self._pass(f"not part of the saved dataset's {split} split", child)
             elif entry.name.startswith(".") or entry.name in ("__pycache__", "__MACOSX"):
@@ -167,6 +199,8 @@ class Listing:
             elif has_records and _ABOUT.fullmatch(os.path.basename(name)):
                 self._pass("about the data, not data", name)
             else:
+                if has_records and format == "text":
+                    self.beside_records.append(name)
                 yield name, format
 
     def _input(self, name: str, format: str) -> Input:

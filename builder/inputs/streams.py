@@ -1,7 +1,9 @@
 """Opens any input as UTF-8 bytes: local or remote, compressed or not, in any encoding."""
 
+import bz2
 import codecs
 import contextlib
+import functools
 import io
 import lzma
 import os
@@ -39,10 +41,27 @@ def _zstd(file: Any) -> Any:
     return zstd.ZstdFile(file, options=long_window)
 
 
-def _bzip2(file: Any) -> Any:
-    import bz2
+class _Concatenated:
+    """Reads xz or bzip2. Their own readers take a damaged later stream for the end of the file."""
 
-    return bz2.BZ2File(file)
+    def __init__(self, decompressor: Callable[[], Any], file: Any) -> None:
+        self._new, self._file, self._stream = decompressor, file, decompressor()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            if self._stream.eof:
+                data = self._stream.unused_data.lstrip(b"\0")  # xz allows padding
+                while not data and (more := self._file.read(2**16)):
+                    data = more.lstrip(b"\0")
+                if not data:
+                    return b""
+                self._stream = self._new()
+            elif not self._stream.needs_input:
+                data = b""
+            elif not (data := self._file.read(2**16)):
+                raise EOFError("it ends inside a stream")
+            if text := self._stream.decompress(data, size):
+                return bytes(text)
 
 
 class _Compression(NamedTuple):
@@ -57,8 +76,16 @@ _COMPRESSIONS = (
     _Compression(
         (".zst", ".zstd"), re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd
     ),
-    _Compression((".xz",), re.compile(rb"\xfd7zXZ\x00"), lzma.LZMAFile),
-    _Compression((".bz2",), re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), _bzip2),
+    _Compression(
+        (".xz",),
+        re.compile(rb"\xfd7zXZ\x00"),
+        functools.partial(_Concatenated, lzma.LZMADecompressor),
+    ),
+    _Compression(
+        (".bz2",),
+        re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+        functools.partial(_Concatenated, bz2.BZ2Decompressor),
+    ),
 )
 COMPRESSED_SUFFIXES = tuple(suffix for kind in _COMPRESSIONS for suffix in kind.suffixes)
 

@@ -53,8 +53,8 @@ def read_arrow(input: Input, source: SourceRecipe) -> Iterator[Record]:
             reader = pa.ipc.open_file(file)
             yield from _records(map(reader.get_batch, range(reader.num_record_batches)), source, 0)
             return
-        file.seek(max(input.size - 4, 0))
-        if file.read() != bytes(4):  # a stream cut between batches would read as a shorter one
+        file.seek(max(input.size - 8, 0))
+        if file.read() != b"\xff" * 4 + bytes(4):  # a cut between batches would go unnoticed
             raise pa.ArrowInvalid("it has no end-of-stream mark")
         file.seek(0)
         yield from _records(pa.ipc.open_stream(file), source, 0)
@@ -97,7 +97,7 @@ def _footer(input: Input) -> Any:
 def _readable(input: Input) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"{input.name} is cut, damaged, or not {input.format.title()} ({error}). Fetch it "
             "again; the same command then carries on."

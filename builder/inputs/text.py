@@ -33,6 +33,8 @@ def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator
             yield number, TOO_LARGE, None
         elif line.isspace():
             yield number, Blank.LINE, None
+        elif number == 1 and not line.endswith(b"\n") and b"\r" in line.rstrip():
+            yield number, Broken("its lines end in CR alone; convert them to LF", fatal=True), None
         else:
             yield _record(number, _chomped(line))
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tokenreel.stream.settings import Settings
     from tokenreel.trainer.batch import Batch
     from tokenreel.trainer.loader import Loader
+    from tokenreel.wire.security import Tls
 
 __all__ = [
     "AccessError",
@@ -39,6 +40,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "Settings",
+    "Tls",
     "TokenreelError",
     "UnavailableError",
     "UsageError",
@@ -52,6 +54,7 @@ _HOMES = {
     "Dataset": "stream.dataset",
     "Loader": "trainer.loader",
     "Settings": "stream.settings",
+    "Tls": "wire.security",
     "build": "builder.api",
     "open_dataset": "stream.dataset",
 }

@@ -30,7 +30,7 @@ class BuildError(TokenreelError):
 
 
 class AccessError(TokenreelError):
-    """A service was asked to read something that its operator has not allowed."""
+    """A service refused the caller's token, or a path that its operator has not allowed."""
 
 
 class UnavailableError(TokenreelError):

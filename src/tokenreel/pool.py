@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -91,25 +91,34 @@ class Pool:
         with self._lock:
             if self._closed:
                 raise BuildError("the workers were stopped.")
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenreel.pool", str(os.getpid())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                process_group=0,  # Ctrl-C is the parent's to handle
-            )
+            process = start_child("tokenreel.pool")
             self._processes.append(process)
             return process
 
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def exit_with_parent(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def start_child(module: str, inherit: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    """Run a module on pipes. Its one argument is for `exit_with_parent`."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        pass_fds=inherit,
+        process_group=0,  # Ctrl-C is the parent's to handle
+    )
 
 
 def _work() -> None:
-    threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
+    exit_with_parent(int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the replies
     gc.set_threshold(100_000)  # tasks make many objects, and few cycles

@@ -90,7 +90,8 @@ def test_a_budget_may_end_anywhere_among_small_files(tmp_path, documents):
 def test_a_source_that_falls_short_is_reported(tmp_path, recipe):
     report = make(recipe, tmp_path / "out", tokens=40_000)
     assert report.warnings == [
-        f"the train split of source prose fell short: {size(report, 'prose'):,} tokens of the 30,000 asked for."
+        f"the train split of source prose fell short: {size(report, 'prose'):,} tokens of the "
+        "30,000 asked for."
     ]
 
 

@@ -163,5 +163,7 @@ def test_a_build_is_never_continued_with_another_library_version(tmp_path):
 def test_the_old_library_is_called_slow_once(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["a b c"] * 200)
     word_tokenizer(tmp_path / "words")
-    said = run(*["build", "a.jsonl", "--tokenizer", "words", "--eos", "none", "--out", "out"], cwd=tmp_path).stderr
+    said = run(
+        *["build", "a.jsonl", "--tokenizer", "words", "--eos", "none", "--out", "out"], cwd=tmp_path
+    ).stderr
     assert said.count("more slowly than tokenizers 1.0") == tokenizers.__version__.startswith("0.")

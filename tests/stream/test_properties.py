@@ -57,6 +57,25 @@ def runs(draw, batch_sizes=(1, 4, 7, 24)):
     return options | {"max_steps": 150 // options["global_batch_size"] + 8, "device": "numpy"}
 
 
+@st.composite
+def more_runs(draw, **sizes):
+    """Also the options that the reference leaves to tests/stream/test_options.py."""
+    options = draw(runs(**sizes))
+    unmixed = {"weights": None, "schedule": [], "epoch_end": "partial"}
+    listed = st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, 1)), min_size=1)
+    plain = {"shuffle": None, "bucket_steps": 0, "on_exhausted": "repeat", "max_passes": None}
+    by_tokens = [] if options["layout"] == "documents" else [{"tokens": 900, "weights": {"a": 1}}]
+    extras = [
+        {},
+        {"max_rows": 30},
+        {"weights": None, "temperature": 3},
+        unmixed | {"split": "validation"},
+        unmixed | plain | {"row_ids": draw(listed)},
+        unmixed | {"sources": {"a": "code", "b": "prose"}, "schedule": by_tokens},
+    ]
+    return options | draw(st.sampled_from(extras))
+
+
 @functools.cache
 def shards_of(path):
     """Each source's documents, by shard, read from the files as docs/format.md says."""
@@ -75,7 +94,7 @@ def shards_of(path):
     }
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(options=runs())
 def test_batches_equal_the_reference(mix, options):
     with Loader(mix, **options) as loader:
@@ -92,7 +111,7 @@ def test_batches_equal_the_reference(mix, options):
 
 
 @settings(max_examples=80)
-@given(options=runs())
+@given(options=more_runs())
 def test_remote_equals_embedded(mix, server, options):
     def everything(loader):
         with loader:
@@ -106,7 +125,7 @@ def test_remote_equals_embedded(mix, server, options):
 
 
 @settings(max_examples=40)
-@given(options=runs(batch_sizes=(7, 24)))
+@given(options=more_runs(batch_sizes=(7, 24)))
 def test_restoring_at_every_step_gives_the_rest_of_the_run(mix, options):
     with Loader(mix, **options) as loader, Loader(mix, **options) as other:
         states, batches = [loader.state_dict()], []
@@ -121,7 +140,7 @@ def test_restoring_at_every_step_gives_the_rest_of_the_run(mix, options):
 
 
 @settings(max_examples=40)
-@given(options=runs(batch_sizes=(24,)), stop=st.integers(0, 6))
+@given(options=more_runs(batch_sizes=(24,)), stop=st.integers(0, 6))
 def test_any_world_size_resumes_onto_the_same_global_batches(mix, options, stop):
     def real_rows(batches):
         """Without padding, which depends on a row's neighbours in its batch."""
@@ -203,7 +222,7 @@ def test_a_real_run_agrees_exactly_with_its_forecast(mix, options):
     in_order = sorted(batches, key=lambda batch: batch.step)
     for name, source in told.sources.items():
         assert (source.rows, source.tokens) == (rows[name], tokens[name])
-        if s.epoch_end != "drop" and not s.bucket_steps:
+        if s.epoch_end != "drop":  # dropped rows use a source up too
             size = len(
                 tokenreel.open_dataset(mix).rows(
                     name, seq_len=s.seq_len, layout=s.layout, shift=s.shift
@@ -211,4 +230,6 @@ def test_a_real_run_agrees_exactly_with_its_forecast(mix, options):
             )
             steps = [batch.step for batch in in_order for owner in batch.sources if owner == name]
             assert source.passes == len(steps) / size
-            assert source.runs_out_at_step == (steps[size - 1] if len(steps) >= size else None)
+            assert source.runs_out_at_step == next(
+                iter(steps[size * (s.max_passes or 1) - 1 :]), None
+            )

@@ -133,7 +133,7 @@ def test_an_unfinished_dataset_is_refused_with_both_ways_forward(command):
         with pytest.raises(UnavailableError, match="not built yet"):
             follower.seek(epoch=1)
         with pytest.raises(UsageError, match="each rank may pin a different part"):
-            iter(Loader(out, **plain, allow_unfinished=True, rank=0, world_size=2))
+            next(iter(Loader(out, **plain, allow_unfinished=True, rank=0, world_size=2)))
         part = Loader(out, **plain, allow_unfinished=True)
         state, first = part.state_dict(), plainly(part)
         builder.send_signal(signal.SIGCONT)
@@ -166,6 +166,20 @@ def test_a_follower_is_refused_by_a_build_of_other_inputs(command):
     run(*command, "--force")
     with pytest.raises(MismatchError, match="was replaced"):
         Loader(out, **SETTINGS).load_state_dict(state)
+
+
+def test_raising_the_budget_of_an_unfinished_build_keeps_its_followers(command):
+    out = command[-1]
+    with (
+        stalled((*command[:3], "--tokens", "9K", *command[3:]), 9),
+        Loader(out, **SETTINGS, timeout=0.5) as loader,
+    ):
+        seen, state = until_it_waits(loader), loader.state_dict()
+    run(*command, "--tokens", "12K")
+    resumed = Loader(out, **SETTINGS)
+    resumed.load_state_dict(state)
+    assert seen
+    assert seen + plainly(resumed) == plainly(Loader(out, **SETTINGS))
 
 
 def test_several_sources_need_weights(mix):

@@ -280,9 +280,12 @@ class Wrapped(torch.utils.data.IterableDataset):
     def __iter__(self): return iter(self.get())
 
 for dataset in (loader, Wrapped(lambda: loader), Wrapped(lambda: batches), Wrapped(make)):
-    workers = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
+    workers = torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"
+    )
     try: print("yielded", next(iter(workers)))
-    except tokenreel.UsageError as error: print("refused" if "repeat the same rows" in str(error) else error)
+    except tokenreel.UsageError as error:
+        print("refused" if "repeat the same rows" in str(error) else error)
 print(next(batches).step)
 """
 

@@ -122,10 +122,17 @@ DISAGREE = """
 import sys, torch.distributed as dist, tokenreel
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-for options, step in (({"seed": rank}, 0), ({}, rank), ({"rank": 0, "world_size": 2}, 0), ({"allow_unfinished": True}, 0)):
+for options, step in (
+    ({"seed": rank}, 0),
+    ({}, rank),
+    ({"micro_batch_size": rank + 1}, 0),
+    ({"rank": 0, "world_size": 2}, 0),
+    ({"allow_unfinished": True}, 0),
+):
     loader = tokenreel.Loader(sys.argv[1], seq_len=16, global_batch_size=4, **options)
+    batches = iter(loader)
     loader.seek(step=step)
-    try: said = len(next(iter(loader)).row_ids)
+    try: said = len(next(batches).row_ids)
     except tokenreel.MismatchError as error: said = error
     with open(f"{sys.argv[2]}/{rank}", "a") as file: print(said, file=file)
 dist.barrier()
@@ -137,9 +144,10 @@ def test_ranks_compare_plans_before_step_0(mix, tmp_path):
     (tmp_path / "script.py").write_text(DISAGREE)
     with torchrun(2, tmp_path / "script.py", mix, tmp_path) as process:
         assert process.wait() == 0
-    seed, cursor, same_rank, agreed = (tmp_path / "0").read_text().splitlines()
+    seed, cursor, micro, same_rank, agreed = (tmp_path / "0").read_text().splitlines()
     assert "seed is 0 on rank 0 and 1 on rank 1" in seed
     assert "cursor is (0, 0, 0) on rank 0 and (0, 0, 4) on rank 1" in cursor
+    assert "micro_batch_size is 1 on rank 0 and 2" in micro
     assert "same rank" in same_rank
     assert agreed == "2"
     assert (tmp_path / "1").read_text() == (tmp_path / "0").read_text()

@@ -73,7 +73,7 @@ def test_a_server_that_returns_with_other_data_is_refused(tmp_path):
 def test_it_never_hangs_at_exit(root, signal_number):
     script = """
 import sys, tokenreel
-loader = tokenreel.Loader("mix", server=sys.argv[1], seq_len=16, global_batch_size=8, device="numpy")
+loader = tokenreel.Loader("mix", server=sys.argv[1], seq_len=9, global_batch_size=8, device="numpy")
 batches = loader.forever()
 print(next(batches).step, flush=True)
 input()

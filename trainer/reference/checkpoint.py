@@ -1,5 +1,6 @@
 """A run's folder: one atomic checkpoint, and a line of metrics for each step."""
 
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tokenreel.errors import DataError
+from tokenreel.errors import DataError, UsageError
 from tokenreel.store.files import sync
 
 
@@ -18,13 +19,23 @@ class RunFolder:
         self._checkpoint, self._metrics = path / "checkpoint.pt", path / "metrics.jsonl"
         self._writes = writes
         path.mkdir(parents=True, exist_ok=True)
+        if writes:
+            self._lock = (path / ".lock").open("wb")  # the system releases it, even after kill -9
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another trainer is using {path}. Use another --out.") from None
+            except OSError:  # this file system has no locks
+                pass
 
     def load(self) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             return None
         try:
             saved = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
-            return {key: saved[key] for key in ("shape", "model", "optimizer", "loader")}
+            return {
+                key: saved[key] for key in ("shape", "schedule", "model", "optimizer", "loader")
+            }
         except Exception:  # torch raises many kinds for a damaged file
             raise DataError(
                 f"{self._checkpoint} is damaged, or is not from `tokenreel train`. Restore it, or "
@@ -50,6 +61,8 @@ class RunFolder:
         with self._metrics.open("r+b") as file:
             kept = 0
             for line in file:
+                if line.endswith(b"\n") and b'"data_wait":' not in line:
+                    raise UsageError(f"{self._metrics} is another program's. Use another --out.")
                 if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
                     break
                 kept += len(line)

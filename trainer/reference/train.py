@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tokenreel.errors import MismatchError, UsageError
+from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch, converter
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.checkpoint import RunFolder
 from tokenreel.trainer.reference.model import Model, Shape, token_losses
 from tokenreel.trainer.reference.validation import Validation
+from tokenreel.wire.security import Security
 
 log = logging.getLogger("tokenreel")
 
@@ -28,6 +29,7 @@ log = logging.getLogger("tokenreel")
 class Options(NamedTuple):
     dataset: str
     server: str | None
+    security: Security
     timeout: float
     out: Path
     max_steps: int
@@ -48,6 +50,8 @@ def train(settings: Settings, options: Options) -> None:
         raise UsageError(
             f"--dim must be a multiple of twice --heads, which is {2 * options.heads}."
         )
+    if settings.width < 2:
+        raise UsageError("a row of one token predicts nothing. Use a longer --seq-len, or --shift.")
     with _process_group(options.device) as device:
         _Trainer(settings, options, device).run()
 
@@ -56,13 +60,14 @@ class _Trainer:
     def __init__(self, settings: Settings, options: Options, device: torch.device) -> None:
         self._options, self._device = options, device
         self._loader = self._open_loader(settings, options.max_steps)
-        self._validation = Validation(
-            self._open_loader, settings, options.validation_rows, self._total
-        )
+        sources = len(settings.named_sources or self._loader.info.sources)
+        rows = max(options.validation_rows, sources)  # each gives at least one
+        self._validation = Validation(self._open_loader, settings, rows, self._total)
         self._folder = RunFolder(
             options.out, writes=not dist.is_initialized() or dist.get_rank() == 0
         )
         self._waited = 0.0
+        self._schedule = {"learning_rate": options.learning_rate, "max_steps": options.max_steps}
 
         torch.manual_seed(settings.seed)
         vocab_size = max(self._loader.info.vocab_size, (settings.pad_id or 0) + 1)
@@ -81,7 +86,7 @@ class _Trainer:
     def run(self) -> None:
         options, loader = self._options, self._loader
         sums = torch.zeros(2, device=self._device)  # this step's loss, and its targets
-        started, first_step, unsaved = time.perf_counter(), loader.step, None
+        started, first_step = time.perf_counter(), loader.step
         for batch in self._timed(loader.forever()):
             sums += self._accumulate(batch)
             if not batch.ends_step:
@@ -95,19 +100,21 @@ class _Trainer:
                 "tokens_per_second": round(tokens / seconds),
                 "data_wait": round(self._waited / seconds, 5),
             }
-            last = loader.step == options.max_steps
+            if not math.isfinite(loss):
+                raise TokenreelError(
+                    f"the loss is {loss} at step {batch.step}. Lower --learning-rate."
+                )
+            last = loader.finished
             if last or loader.step % options.validate_every == 0:
                 metrics |= self._validation.measure(self._model)
             self._folder.record(metrics)
             if last or len(metrics) > 4 or (batch.step - first_step) % options.log_every == 0:
                 log.info(_described(metrics))
-            unsaved = metrics
-            if loader.step % options.checkpoint_every == 0:
+            if last or loader.step % options.checkpoint_every == 0:
                 self._save()
-                unsaved = None
             sums.zero_()
             started, self._waited = time.perf_counter(), 0.0
-        if unsaved:
+        if loader.step > first_step and not last:  # a followed build ran out
             self._save()
         log.info("finished after %d steps", loader.step)
 
@@ -138,6 +145,7 @@ class _Trainer:
         self._folder.save(
             {
                 "shape": self._shape._asdict(),
+                "schedule": self._schedule,
                 "model": self._model.state_dict(),
                 "optimizer": self._optimizer.state_dict(),
                 "loader": self._loader.state_dict(),
@@ -151,6 +159,12 @@ class _Trainer:
                 raise MismatchError(
                     f"cannot resume: the model was {saved['shape']} in the checkpoint and is "
                     f"{self._shape._asdict()} now. Use the saved shape, or another --out."
+                )
+            if saved["schedule"] != self._schedule:
+                log.warning(
+                    "the learning rate's schedule was %s and is now %s",
+                    saved["schedule"],
+                    self._schedule,
                 )
             self._model.load_state_dict(saved["model"])
             self._optimizer.load_state_dict(saved["optimizer"])
@@ -167,6 +181,8 @@ class _Trainer:
             max_steps=max_steps,
             device=self._device,
             timeout=options.timeout,
+            token=options.security.token,
+            tls=options.security.tls,
         )
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from tokenreel.cli import datasets, runs, services
+from tokenreel.cli import datasets, runs, services, status
 from tokenreel.errors import TokenreelError
 
 
@@ -17,6 +17,7 @@ from tokenreel.errors import TokenreelError
         datasets.verify,
         services.serve,
         services.builder,
+        status.status,
         runs.plan,
         runs.train,
     ],

@@ -32,6 +32,7 @@ _folder = argument("folder", metavar="DIR", type=options.PATH)
 @options.workers
 @option("--force", is_flag=True, help="Rebuild, deleting the dataset's own files.")
 @option("--builder", metavar="HOST:PORT", help="Have a builder service do the work.")
+@options.secured
 def build(
     inputs: tuple[str, ...],
     out: str,
@@ -39,6 +40,7 @@ def build(
     workers: int | None,
     force: bool,
     builder: str | None,
+    security: options.FindSecurity,
     **flags: Any,
 ) -> None:
     """Tokenize inputs into a dataset. Run it again to resume, or to append.
@@ -60,7 +62,9 @@ def build(
     from tokenreel.builder.submit import submit
 
     with Display() as display:
-        report = submit(builder, out, *load_recipe(inputs, recipe, overrides), force, display)
+        report = submit(
+            builder, security(), out, *load_recipe(inputs, recipe, overrides), force, display
+        )
     print(report)
 
 

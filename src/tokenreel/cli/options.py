@@ -3,12 +3,17 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click import option
 
 from tokenreel.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenreel.wire.security import Security
+
+FindSecurity = Callable[[], "Security"]
 
 PATH = click.Path(path_type=Path)
 POSITIVE = click.IntRange(min=1)
@@ -17,6 +22,30 @@ workers = option("--workers", type=POSITIVE, help="Processes to use; one a core 
 micro_batch_size = option(
     "--micro-batch-size", type=POSITIVE, help="Rows in a batch; by default, a rank's whole step."
 )
+
+_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def secured(command: Callable[..., None]) -> Callable[..., None]:
+    """The token and TLS flags. The command gets `security`, which reads them when called."""
+
+    @option("--token-file", type=PATH, help="Holds the token; or set TOKENREEL_TOKEN.")
+    @option("--tls-cert", type=PATH, envvar="TOKENREEL_TLS_CERT", help="This end's certificate.")
+    @option("--tls-key", type=PATH, envvar="TOKENREEL_TLS_KEY", help="That certificate's key.")
+    @option("--tls-ca", type=PATH, envvar="TOKENREEL_TLS_CA", help="Vouches for the other end.")
+    @functools.wraps(command)
+    def run(token_file: Path | None, **arguments: Any) -> None:
+        files = {name: arguments.pop(f"tls_{name}") for name in ("ca", "cert", "key")}
+
+        def security() -> "Security":
+            from tokenreel.wire.security import Security, Tls
+
+            return Security.find(None, Tls(**files) if any(files.values()) else None, token_file)
+
+        command(security=security, **arguments)
+
+    return run
+
 
 # `schedule` and `row_ids` are lists, so they are set in the --settings file.
 _SETTINGS: dict[str, tuple[type, str]] = {
@@ -47,7 +76,7 @@ _SETTINGS: dict[str, tuple[type, str]] = {
 }
 
 
-def run_settings(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def run_settings(**defaults: Any) -> _Decorator:
     """A flag for each setting. The command gets `settings`: defaults, then the file, then flags."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -64,7 +64,7 @@ def plan(
 @command(context_settings={"show_default": True})
 @argument("dataset")
 @option("--out", type=options.PATH, required=True, help="The run's folder; a checkpoint resumes.")
-@option("--server", metavar="HOST:PORT", help="The data server. Without one, DATASET is a folder.")
+@option("--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder.")
 @option("--timeout", default=300.0, help="Seconds to wait for data.")
 @option("--max-steps", type=POSITIVE, default=1000, help="The run's length.")
 @options.micro_batch_size
@@ -77,10 +77,11 @@ def plan(
 @option("--checkpoint-every", type=POSITIVE, default=100, help="Steps between checkpoints.")
 @option("--validate-every", type=POSITIVE, default=100, help="Steps between validations.")
 @option("--validation-rows", type=POSITIVE, default=256, help="The most rows to validate on.")
-@options.run_settings(seq_len=256, global_batch_size=16, shift=True)
-def train(settings: "Settings", **arguments: Any) -> None:
+@options.secured
+@options.run_settings(seq_len=256, global_batch_size=16)
+def train(settings: "Settings", security: options.FindSecurity, **arguments: Any) -> None:
     """Train a small Llama-style model. For several ranks: torchrun ... -m tokenreel train."""
     with needs("train"):
         from tokenreel.trainer.reference import train as reference
 
-    reference.train(settings, reference.Options(**arguments))
+    reference.train(settings, reference.Options(security=security(), **arguments))

@@ -1,40 +1,88 @@
 """serve and builder."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from click import argument, command, option
+from click import Choice, argument, command, option
 
 from tokenreel.cli import options
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
-_root = argument("root", type=options.PATH)
-_listen = functools.partial(
-    option, "--listen", metavar="HOST:PORT", show_default=True, help="Port 0 picks a free one."
+if TYPE_CHECKING:
+    from tokenreel.wire.serving import Endpoint
+
+
+def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The flags of both services. The command gets `root` and a checked `endpoint`."""
+
+    def decorate(service: Callable[..., None]) -> Callable[..., None]:
+        @argument("root", type=options.PATH)
+        @option(
+            "--listen",
+            metavar="HOST:PORT",
+            default=default,
+            show_default=True,
+            help="Port 0 picks a free one.",
+        )
+        @option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics at /metrics.")
+        @option("--insecure", is_flag=True, help="Listen beyond loopback with no token or TLS.")
+        @options.secured
+        @functools.wraps(service)
+        def run(
+            listen: str,
+            metrics: str | None,
+            insecure: bool,
+            security: options.FindSecurity,
+            **rest: Any,
+        ) -> None:
+            from tokenreel.wire.logs import log_as_json
+            from tokenreel.wire.serving import Endpoint
+
+            endpoint = Endpoint(listen, metrics, security(), insecure)
+            endpoint.check()
+            log_as_json()
+            service(endpoint=endpoint, **rest)
+
+        return run
+
+    return decorate
+
+
+@command()
+@_service("127.0.0.1:50051")
+@option("--workers", type=options.POSITIVE, default=1, help="Processes that share the port.")
+@option(
+    "--max-streams", type=options.POSITIVE, default=1024, show_default=True, help="For each worker."
 )
-
-
-@command()
-@_root
-@_listen(default="127.0.0.1:50051")
-def serve(root: Path, listen: str) -> None:
+@option(
+    "--verify",
+    type=Choice(["size", "sha256"]),
+    default="size",
+    help="Check each file by this before use.",
+)
+def serve(root: Path, endpoint: "Endpoint", workers: int, max_streams: int, verify: str) -> None:
     """Run a data server. Each folder under ROOT is a dataset."""
-    from tokenreel.dataserver.service import serve_data
+    from tokenreel.dataserver.root import Root
+    from tokenreel.dataserver.service import DataService
+    from tokenreel.wire.workers import serve_in_workers
 
-    serve_data(root, listen, _announce)
+    make = functools.partial(DataService, Root(root), verify == "sha256", max_streams)
+    serve_in_workers(make, endpoint, workers, _announce)
 
 
 @command()
-@_root
-@_listen(default="127.0.0.1:50052")
+@_service("127.0.0.1:50052")
 @option("--allow", multiple=True, help="A folder or hf:// prefix that builds may read. Repeatable.")
 @option("--recipe", type=options.PATH, help="Start this recipe at once.")
 @option("--out", metavar="NAME", help="That recipe's dataset; its file's name by default.")
 @options.workers
 def builder(
     root: Path,
-    listen: str,
+    endpoint: "Endpoint",
     allow: tuple[str, ...],
     recipe: Path | None,
     out: str | None,
@@ -49,14 +97,17 @@ def builder(
         from tokenreel.builder.access import Access
         from tokenreel.builder.jobs import Jobs
         from tokenreel.builder.recipe import load_recipe
-        from tokenreel.builder.service import serve_builds
+        from tokenreel.builder.service import BuilderService
+    from tokenreel.wire import serving
 
-    jobs = Jobs(root, Access(allow), workers)
-    if recipe:
-        checked, base = load_recipe((), recipe, {})
-        jobs.start(out or recipe.stem, checked, str(base), force=False)
-    serve_builds(jobs, listen, _announce)
+    with contextlib.closing(Jobs(root, Access(allow), workers)) as jobs:
+        if recipe:
+            checked, base = load_recipe((), recipe, {})
+            jobs.start(out or recipe.stem, checked, str(base), force=False)
+        serving.serve(BuilderService(jobs), endpoint, _announce)
 
 
-def _announce(address: str) -> None:
-    print(f"listening on {address}", flush=True)
+def _announce(endpoint: "Endpoint") -> None:
+    print(f"listening on {endpoint.listen}", flush=True)
+    if endpoint.metrics:
+        print(f"metrics on {endpoint.metrics}", flush=True)

@@ -1,6 +1,7 @@
 """Converts between positions in the global order, cursors and steps."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
@@ -83,14 +84,18 @@ class Timeline:
             return len(steps) * self.batch_size
         return self.span(steps[-1]).stop - self.start(steps[0])
 
-    def group(self, step: int, size: int) -> range:
-        """The aligned group of `size` steps around a step. Only `carry` lets it span epochs."""
+    def group(self, step: int, size: int, cuts: Sequence[int]) -> range:
+        """The group of up to `size` steps around a step.
+
+        Groups start afresh at each step in `cuts`, and, except under `carry`, at each epoch.
+        """
         if self.epoch_end == "carry":
             bounds = range(self.steps)
         else:
             bounds = self.epoch_steps(step // self._steps_per_epoch)
-        first = step - (step - bounds.start) % size
-        return range(first, min(first + size, bounds.stop))
+        start = max([bounds.start, *(cut for cut in cuts if cut <= step)])
+        first = step - (step - start) % size
+        return range(first, min([first + size, bounds.stop, *(cut for cut in cuts if cut > step)]))
 
     def cursor(self, seed: int, step: int) -> Cursor:
         return Cursor(seed, *divmod(self.start(step), self.epoch_rows))

@@ -1,5 +1,6 @@
 """Shards read as one long array of tokens."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,19 +8,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.mappings import mapped
+from tokenreel.errors import DataError
+from tokenreel.store.files import REPAIR
+from tokenreel.store.mappings import Ints, Mapping, gather, gather_is_safe, will_need
 from tokenreel.store.shard import END
+from tokenreel.store.tracked import TrackedFile
 
-Ints = NDArray[np.int64]
+__all__ = [
+    "Ints",
+    "ShardFiles",
+    "TokenArray",
+    "by_shard",
+    "concatenate",
+    "groups",
+    "ranges",
+    "starts_of",
+]
 
 
 class ShardFiles(NamedTuple):
-    tokens: tuple[str, int]  # path and size
-    ends: tuple[str, int]
-    ends_sha256: str
+    tokens: TrackedFile
+    ends: TrackedFile
+    token_size: int
 
     def read_ends(self) -> Ints:
-        return np.frombuffer(mapped(*self.ends), END)
+        return self.ends.mapping().view(END)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +54,28 @@ class TokenArray:
         starts = self.token_starts[: shards + 1], self.document_starts[: shards + 1]
         return TokenArray(self.dtype, self.shards[:shards], *starts)
 
-    def read(self, starts: Ints, lengths: Ints) -> bytes:
-        """The tokens of many spans, end to end. This is the only copy made of them."""
+    def read(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        """The tokens of many spans, end to end, from files that were unchanged throughout."""
+        for _ in range(2):  # a file may have been replaced by a good copy
+            addresses, sizes, held = self._locate(starts, lengths)
+            if not gather_is_safe() and any(file.check() != stamp for file, _, stamp in held):
+                continue
+            data = gather(addresses, sizes)
+            if all(file.check() == stamp for file, _, stamp in held) and data is not None:
+                return data.view(self.dtype)
+        folder = os.path.dirname(held[0][0].path)
+        raise DataError(f"the disk failed to read a shard in or near {folder}. {REPAIR}")
+
+    def announce(self, starts: Ints, lengths: Ints) -> None:
+        """Start reading spans from disk, without waiting for them."""
+        if len(starts):
+            addresses, sizes, _held = self._locate(starts, lengths)
+            will_need(addresses, sizes)
+
+    def _locate(
+        self, starts: Ints, lengths: Ints
+    ) -> tuple[Ints, Ints, list[tuple[TrackedFile, Mapping, object]]]:
+        """Spans as addresses and sizes in memory, which are valid while the mappings are held."""
         edges = self.token_starts
         shard = edges.searchsorted(starts, "right") - 1
         stops = starts + lengths
@@ -50,17 +83,20 @@ class TokenArray:
             span, shard = ranges(shard, edges.searchsorted(stops) - shard)
             starts = np.maximum(starts[span], edges[shard])
             stops = np.minimum(stops[span], edges[shard + 1])
-        base, width, shards = edges[shard], self.dtype.itemsize, self.shards
-        firsts, lasts = ((starts - base) * width).tolist(), ((stops - base) * width).tolist()
-        numbers = shard.tolist()
-        views = {number: mapped(*shards[number].tokens) for number in set(numbers)}
-        return b"".join([views[n][a:b] for n, a, b in zip(numbers, firsts, lasts, strict=True)])
+        numbers = sorted(set(shard.tolist()))
+        files = (self.shards[number].tokens for number in numbers)
+        held: list[tuple[TrackedFile, Mapping, object]] = [(f, *f.scattered()) for f in files]
+        bases = np.array([mapping.address for _, mapping, _ in held], np.int64)
+        width = self.dtype.itemsize
+        addresses = bases[np.searchsorted(numbers, shard)] + (starts - edges[shard]) * width
+        return addresses, (stops - starts) * width, held
 
     def document_at(self, positions: Ints) -> Ints:
         """The number of the document that holds each position."""
         documents = np.empty_like(positions)
         for shard, where, local in by_shard(self.token_starts, positions):
             inside = self.shards[shard].read_ends().searchsorted(local, "right")
+            self._require(shard, inside.max() < self.shards[shard].ends.size // END.itemsize)
             documents[where] = self.document_starts[shard] + inside
         return documents
 
@@ -71,7 +107,14 @@ class TokenArray:
             ends, base = self.shards[shard].read_ends(), self.token_starts[shard]
             starts[where] = base + np.where(local > 0, ends[local - 1], 0)
             stops[where] = base + ends[local]
+            inside = (base <= starts[where]) & (stops[where] <= self.token_starts[shard + 1])
+            self._require(shard, (inside & (starts[where] < stops[where])).all())
         return starts, stops
+
+    def _require(self, shard: int, holds: object) -> None:
+        if not holds:
+            path = self.shards[shard].ends.path
+            raise DataError(f"{path} is damaged: its document ends do not rise. {REPAIR}")
 
 
 def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:

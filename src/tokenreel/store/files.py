@@ -53,21 +53,30 @@ def read_checked(root: Path, file: File) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
-    check_hash(path, hashlib.sha256(data).hexdigest(), file)
+    _compare(path, hashlib.sha256(data).hexdigest(), file.sha256)
     return data
 
 
-def check_size(path: str | Path, expected: int) -> None:
+def check_size(path: str | Path, expected: int) -> os.stat_result:
     try:
-        size = os.stat(path).st_size
+        stat = os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from None
-    if size != expected:
-        raise DataError(f"{path} has {size:,} bytes and should have {expected:,}. {REPAIR}")
+    if stat.st_size != expected:
+        raise DataError(f"{path} has {stat.st_size:,} bytes and should have {expected:,}. {REPAIR}")
+    return stat
 
 
-def check_hash(path: Path, sha256: str, file: File) -> None:
-    if sha256 != file.sha256:
+def check_content(path: str | Path, sha256: str) -> None:
+    try:
+        with open(path, "rb") as stream:
+            _compare(path, hashlib.file_digest(stream, "sha256").hexdigest(), sha256)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _compare(path: str | Path, found: str, recorded: str) -> None:
+    if found != recorded:
         raise DataError(f"{path} is damaged: its sha256 is not the one recorded. {REPAIR}")
 
 

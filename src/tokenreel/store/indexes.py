@@ -6,10 +6,10 @@ checksummed, so any number of processes may share the cache. A damaged file is d
 
 import contextlib
 import functools
-import hashlib
 import os
 import random
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,8 +20,8 @@ import numpy as np
 from tokenreel.errors import DataError, UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.array import Ints, ShardFiles
-from tokenreel.store.files import REPAIR
-from tokenreel.store.mappings import mapped
+from tokenreel.store.files import REPAIR, check_content
+from tokenreel.store.mappings import Mapping
 from tokenreel.store.shard import END
 
 _HEADER = struct.Struct("<qqII")  # rows, table lines, the table's CRC, the CRC of those three
@@ -40,35 +40,43 @@ class Deriver(NamedTuple):
 
 
 _row_counts: dict[tuple[str, Deriver], int] = {}
+_deriving: dict[tuple[str, Deriver], threading.Lock] = {}
 
 
 def count_rows(shards: Sequence[ShardFiles], deriver: Deriver) -> list[int]:
     """Each shard's rows. Large missing indexes are derived by other processes, in parallel."""
+    keys = [(shard.ends.sha256, deriver) for shard in shards]
+    if not all(key in _row_counts for key in keys):
+        with _deriving.setdefault(keys[0], threading.Lock()):  # of many ranks, the first does it
+            _fill_row_counts(shards, deriver)
+    return [_row_counts[key] for key in keys]
+
+
+def _fill_row_counts(shards: Sequence[ShardFiles], deriver: Deriver) -> None:
     missing = []
     for shard in shards:
-        key = shard.ends_sha256, deriver
+        key = shard.ends.sha256, deriver
         if key not in _row_counts:
             if header := _read_header(_path(shard, deriver)):
                 _row_counts[key] = header[0]
             else:
                 missing.append(shard)
     random.Random().shuffle(missing)  # so that processes that start together share the work
-    if sum(shard.ends[1] for shard in missing) <= _INLINE_BYTES:
+    if sum(shard.ends.size for shard in missing) <= _INLINE_BYTES:
         counts = [_rows(shard, deriver) for shard in missing]
     else:
         with Pool(usable_cores()) as pool:
             futures = [pool.submit(_rows, shard, deriver) for shard in missing]
             counts = [future.result() for future in futures]
     for shard, count in zip(missing, counts, strict=True):
-        _row_counts[shard.ends_sha256, deriver] = count
-    return [_row_counts[shard.ends_sha256, deriver] for shard in shards]
+        _row_counts[shard.ends.sha256, deriver] = count
 
 
 @functools.lru_cache(maxsize=4096)
 def read_table(shard: ShardFiles, deriver: Deriver) -> Ints:
     if index := _load(_path(shard, deriver)):
         return index.table
-    if shard.ends[1] <= _INLINE_BYTES:
+    if shard.ends.size <= _INLINE_BYTES:
         return _derive(shard, deriver).table
     with Pool(1) as pool:
         return pool.submit(_derive, shard, deriver).result().table
@@ -88,9 +96,11 @@ def _rows(shard: ShardFiles, deriver: Deriver) -> int:
 
 
 def _derive(shard: ShardFiles, deriver: Deriver) -> Index:
-    if hashlib.sha256(mapped(*shard.ends)).hexdigest() != shard.ends_sha256:
-        raise DataError(f"{shard.ends[0]} is damaged: its sha256 is not the one recorded. {REPAIR}")
-    index = deriver.function(shard.read_ends(), deriver.width)
+    check_content(shard.ends.path, shard.ends.sha256)
+    ends = shard.read_ends()
+    if (np.diff(ends, prepend=0) <= 0).any() or ends[-1] != shard.tokens.size // shard.token_size:
+        raise DataError(f"{shard.ends.path} is damaged: its document ends do not rise. {REPAIR}")
+    index = deriver.function(ends, deriver.width)
     table = index.table.astype(END).tobytes()
     fields = index.rows, len(index.table), zlib.crc32(table)
     path = _path(shard, deriver)
@@ -109,8 +119,8 @@ def _load(path: Path) -> Index | None:
     if header := _read_header(path):
         rows, lines, crc = header
         with contextlib.suppress(OSError, DataError):
-            # Mapped outside the cache of mappings, which knows files by name alone.
-            table = mapped.__wrapped__(str(path), path.stat().st_size)[_HEADER.size :]
+            whole = Mapping(str(path), path.stat().st_size).view(np.dtype(np.uint8))
+            table = whole[_HEADER.size :].data
             if zlib.crc32(table) == crc:
                 return Index(rows, np.frombuffer(table, END).reshape(lines, -1))
     return None
@@ -131,4 +141,4 @@ def _checksum(fields: tuple[int, int, int]) -> int:
 def _path(shard: ShardFiles, deriver: Deriver) -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = Path(os.environ.get("TOKENREEL_CACHE") or Path(caches, "tokenreel"))
-    return home / "indexes" / f"{deriver.name}-{deriver.width}" / f"{shard.ends_sha256}.index"
+    return home / "indexes" / f"{deriver.name}-{deriver.width}" / f"{shard.ends.sha256}.index"

@@ -58,7 +58,8 @@ class Extent(Value, frozen=True):
 class Build(Value, frozen=True):
     """One recipe applied to the dataset."""
 
-    id: str  # a hash of the recipe and of its inputs as they were first listed
+    id: str  # a hash of the recipe, the tokenizer, the inputs and the build before
+    inputs_sha256: str  # of their names, sizes and stamps
     recipe: dict[str, Any]
     recipe_sha256: str
     sources: tuple[SourceName, ...]
@@ -66,6 +67,10 @@ class Build(Value, frozen=True):
     weights: dict[str, float] = {}
     budgets: dict[str, dict[Split, Count]] = {}
     ends: dict[str, dict[Split, Extent]] = {}  # a source appears once it is finished
+
+    @property
+    def finished(self) -> bool:
+        return self.ends.keys() >= set(self.sources)
 
 
 class Commit(Value, frozen=True, tag_field="record", tag="commit"):

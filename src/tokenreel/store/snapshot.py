@@ -2,16 +2,19 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenreel.errors import DataError, NotFoundError
 from tokenreel.store.array import ShardFiles, TokenArray, concatenate, starts_of
-from tokenreel.store.files import REPAIR, check_size, read_checked
-from tokenreel.store.manifest import SPLITS, Shard, Status
+from tokenreel.store.files import REPAIR, read_checked
+from tokenreel.store.manifest import SPLITS, File, Shard, Status
+from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.records import Head, read_head
 from tokenreel.store.shard import DTYPES, END, KINDS
+from tokenreel.store.tracked import TrackedFile, Trust
 from tokenreel.values import Value, digest, suggest
 
 
@@ -37,19 +40,34 @@ class Info(Value, frozen=True, kw_only=True):
     weights: dict[str, float] = {}
     sources: dict[str, dict[str, SplitInfo]] = {}
 
+    @property
+    def tokens(self) -> int:
+        return sum(size.tokens for splits in self.sources.values() for size in splits.values())
+
 
 class SplitData(NamedTuple):
     array: TokenArray
     digests: Sequence[str]  # digests[k] pins the tokens and boundaries of the first k shards
 
 
-class Snapshot:
-    """Opening checks every file's size. Pass the previous snapshot to check only new files."""
+_ON_SIGHT = Trust()
 
-    def __init__(self, root: Path, head: Head, previous: "Snapshot | None" = None) -> None:
-        self.root, self.head, self.manifest = root, head, head.manifest
+
+class Snapshot:
+    """Opening checks every file's size. Files that `previous` knows keep their history."""
+
+    def __init__(
+        self, root: Path, head: Head, trust: Trust = _ON_SIGHT, previous: "Snapshot | None" = None
+    ) -> None:
+        self.root, self.head, self.manifest, self._trust = root, head, head.manifest, trust
         known = previous._splits if previous and previous.head.base == head.base else {}
-        check_size(root / self.manifest.tokenizer.file.path, self.manifest.tokenizer.file.size)
+        self._earlier: dict[tuple[str, int, str], TrackedFile] = {}
+        if previous and not known:
+            shards = (shard for data in previous._splits.values() for shard in data.array.shards)
+            files = (file for shard in shards for file in (shard.tokens, shard.ends))
+            self._earlier = {(file.path, file.size, file.sha256): file for file in files}
+        self._check_folder = functools.cache(trust.check_inside)
+        self._track(self.manifest.tokenizer.file)
         nothing = TokenArray(DTYPES[self.manifest.dtype], [], starts_of([]), starts_of([]))
         self._empty = SplitData(nothing, [_sha256(self.manifest.dtype)])
         self._splits: dict[tuple[str, str], SplitData] = {
@@ -57,14 +75,17 @@ class Snapshot:
             for name, source in self.manifest.sources.items()
             for split, shards in source.splits.items()
         }
+        if self._earlier:  # a rebuild deleted them, and a mapping would keep their disk space
+            cached_mapping.cache_clear()
+            self._earlier = {}
 
     @classmethod
-    def open(cls, root: Path) -> "Snapshot":
-        return cls(root, read_head(root))
+    def open(cls, root: Path, trust: Trust = _ON_SIGHT) -> "Snapshot":
+        return cls(root, read_head(root, None, trust), trust)
 
     def refreshed(self) -> "Snapshot":
-        head = read_head(self.root, self.head)
-        return self if head is self.head else Snapshot(self.root, head, self)
+        head = read_head(self.root, self.head, self._trust)
+        return self if head is self.head else Snapshot(self.root, head, self._trust, self)
 
     def split(self, source: str, split: str) -> SplitData:
         """A split that holds nothing is empty, not missing."""
@@ -129,10 +150,16 @@ class Snapshot:
                 f"the manifest of {self.root} is damaged: a shard's counts do not match its "
                 f"files. {REPAIR}"
             )
-        located = {kind: (f"{self.root}/{file.path}", file.size) for kind, file in files.items()}
-        for path, size in located.values():
-            check_size(path, size)
-        return ShardFiles(located["tokens"], located["ends"], files["ends"].sha256)
+        tracked = {kind: self._track(file) for kind, file in files.items()}
+        return ShardFiles(tracked["tokens"], tracked["ends"], width)
+
+    def _track(self, file: File) -> TrackedFile:
+        key = f"{self.root}/{file.path}", file.size, file.sha256
+        if self._trust.within:
+            self._check_folder(os.path.dirname(key[0]))
+            if os.path.islink(key[0]):
+                self._trust.check_inside(key[0])
+        return self._earlier.pop(key, None) or TrackedFile(*key, self._trust.hash_first)
 
 
 def _sha256(text: str) -> str:

@@ -1,6 +1,5 @@
 """Reads a whole dataset, to prove that it is what its manifest says."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,7 +9,7 @@ import numpy as np
 
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
-from tokenreel.store.files import REPAIR, check_hash, check_size, unreadable
+from tokenreel.store.files import REPAIR, check_content, check_size
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.records import read_head
 from tokenreel.store.shard import DTYPES, END, read_origins
@@ -55,11 +54,7 @@ def _check_all(checks: list[Callable[[], None]]) -> None:
 def _check_file(root: Path, file: File) -> None:
     path = root / file.path
     check_size(path, file.size)
-    try:
-        with path.open("rb") as stream:
-            check_hash(path, hashlib.file_digest(stream, "sha256").hexdigest(), file)
-    except OSError as error:
-        raise unreadable(path, error) from None
+    check_content(path, file.sha256)
 
 
 def _check_shard(root: Path, manifest: Manifest, shard: Shard) -> None:

@@ -1,18 +1,23 @@
 """Datasets by name, kept up to date as they grow."""
 
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.tracked import Trust
 
 
 class Catalog:
     """By default a name is a path, from the working folder at the time the catalog was made."""
 
-    def __init__(self, locate: Callable[[str], Path] | None = None) -> None:
+    def __init__(
+        self, locate: Callable[[str], Path] | None = None, trust: Trust | None = None
+    ) -> None:
         base = Path() if locate else Path.cwd()
-        self._locate = locate or (lambda name: base / Path(name).expanduser())
+        self._locate = locate or (lambda name: base / os.path.expanduser(name))
+        self._trust = trust or Trust()
         self._snapshots: dict[Path, Snapshot] = {}
         self._locks: dict[Path, threading.Lock] = {}
 
@@ -20,6 +25,6 @@ class Catalog:
         """The dataset as it is now. When nothing has changed, this costs two system calls."""
         root = self._locate(name)
         with self._locks.setdefault(root, threading.Lock()):
-            known = self._snapshots.pop(root, None)
-            self._snapshots[root] = known.refreshed() if known else Snapshot.open(root)
+            known = self._snapshots.get(root)
+            self._snapshots[root] = known.refreshed() if known else Snapshot.open(root, self._trust)
             return self._snapshots[root]

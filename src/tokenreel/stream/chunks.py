@@ -11,14 +11,14 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints, TokenArray, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.plan import Plan
+from tokenreel.stream.readahead import Temperature
 from tokenreel.stream.selection import Selection, Selector, Share
 from tokenreel.stream.settings import Settings
 
 MAX_STEP_TOKENS = 2**26  # for one rank
 POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 
-# A message costs about the same whatever its size, until it outgrows the processor's cache.
-_CHUNK_BYTES = 2**20
+_CHUNKS_AHEAD = 8  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
 _SELECTION_ROWS = 8192
@@ -33,16 +33,11 @@ class Chunk(NamedTuple):
     sources: Ints  # for each row, an index into the plan's pins
     ids: Ints
     lengths: Ints
-    data: bytes  # the rows' tokens, end to end
-    token_size: int
+    tokens: NDArray[Any]  # the rows, end to end, as narrow as they are stored
     breaks: Ints  # with `document_mask`: the indexes of tokens at which a segment starts
     documents: Ints  # these three are for layout="documents"
     window_starts: Ints
     crop_offsets: Ints
-
-    @property
-    def tokens(self) -> NDArray[Any]:
-        return np.frombuffer(self.data, f"<u{self.token_size}")
 
 
 class Waiting(NamedTuple):
@@ -69,7 +64,7 @@ def check_share(settings: Settings, share: Share) -> None:
         )
 
 
-def stream(catalog: Catalog, request: Request) -> Iterator[Chunk | Waiting]:
+def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chunk | Waiting]:
     """Every step from the cursor on, across epochs. The first chunk is one step, to come soon."""
     dataset, plan, cursor, share, max_steps = request
     check_share(plan.settings, share)
@@ -82,7 +77,7 @@ def stream(catalog: Catalog, request: Request) -> Iterator[Chunk | Waiting]:
         except UnavailableError:
             first = None
         if first is not None:
-            for chunk in _chunks(selector, cursor.seed, range(first, stop), share):
+            for chunk in _chunks(selector, cursor.seed, range(first, stop), share, chunk_bytes):
                 cursor = chunk.cursors[-1]
                 yield chunk
             if not plan.growing or (max_steps is not None and max(first, stop) >= max_steps):
@@ -104,21 +99,28 @@ def _progress(selector: Selector) -> str:
     return f"the build has made {tokens:,} tokens, enough for {selector.ordering.ready_steps} steps"
 
 
-def _chunks(selector: Selector, seed: int, steps: range, share: Share) -> Iterator[Chunk]:
+def _chunks(
+    selector: Selector, seed: int, steps: range, share: Share, chunk_bytes: int
+) -> Iterator[Chunk]:
     settings = selector.plan.settings
     rows = settings.global_batch_size // share.world_size
     step_bytes = rows * settings.width * selector.array.dtype.itemsize
-    per_chunk = min(max(_CHUNK_BYTES // step_bytes, 1), _CHUNK_STEPS)
+    per_chunk = min(max(chunk_bytes // step_bytes, 1), _CHUNK_STEPS)
     most = per_chunk * min(max(_SELECTION_ROWS // (per_chunk * rows), 1), 64)
-    count = 1
+    count, temperature = 1, Temperature()
     while steps:
         selection = selector.select(seed, steps[:count], share)
-        yield from read(selector, selection, seed, steps[:count], per_chunk)
+        yield from read(selector, selection, seed, steps[:count], per_chunk, temperature)
         steps, count = steps[count:], min(max(count * 4, per_chunk), most)
 
 
 def read(
-    selector: Selector, selection: Selection, seed: int, steps: range, per_chunk: int
+    selector: Selector,
+    selection: Selection,
+    seed: int,
+    steps: range,
+    per_chunk: int,
+    temperature: Temperature,
 ) -> Iterator[Chunk]:
     settings, array, spans = selector.plan.settings, selector.array, selection.spans
     row_starts, span_starts = starts_of(selection.step_rows), starts_of(spans.counts)
@@ -132,11 +134,18 @@ def read(
         documents -= selector.document_bases[selection.sources]
 
     cursors = selector.ordering.timeline.cursors(seed, range(steps.start, steps.stop + 1))
+    announced = 0
     for first in range(0, len(steps), per_chunk):
         stop = min(first + per_chunk, len(steps))
         rows = slice(row_starts[first], row_starts[stop])
         pieces = slice(span_starts[rows.start], span_starts[rows.stop])
         low, high = token_starts[pieces.start], token_starts[pieces.stop]
+        with temperature.measuring():
+            if temperature.cold:
+                horizon = span_starts[row_starts[min(stop + _CHUNKS_AHEAD * per_chunk, len(steps))]]
+                coming, announced = slice(max(announced, pieces.start), horizon), horizon
+                array.announce(spans.starts[coming], spans.lengths[coming])
+            tokens = array.read(spans.starts[pieces], spans.lengths[pieces])
         yield Chunk(
             first_step=steps[first],
             cursors=cursors[first : stop + 1],
@@ -144,8 +153,7 @@ def read(
             sources=selection.sources[rows],
             ids=selection.ids[rows],
             lengths=lengths[rows],
-            data=array.read(spans.starts[pieces], spans.lengths[pieces]),
-            token_size=array.dtype.itemsize,
+            tokens=tokens,
             breaks=breaks[breaks.searchsorted(low) : breaks.searchsorted(high)] - low,
             documents=documents[rows],
             window_starts=window_starts[rows],

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.mappings import mapped
 from tokenreel.store.shard import Origin, read_origins
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import read
 from tokenreel.stream.collate import collate
 from tokenreel.stream.plan import Plan
+from tokenreel.stream.readahead import Temperature
 from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector, Share
 from tokenreel.stream.settings import Layout, make_settings
@@ -49,7 +49,7 @@ class Dataset:
 
         def each() -> Iterator[NDArray[Any]]:
             for shard in array.shards:
-                tokens = np.frombuffer(mapped(*shard.tokens), array.dtype)
+                tokens = shard.tokens.mapping().view(array.dtype)
                 for start, stop in itertools.pairwise(itertools.chain([0], shard.read_ends())):
                     yield tokens[start:stop]
 
@@ -108,6 +108,6 @@ class Rows:
             raise IndexError(f"there is no row {index}: the ids are 0 to {len(self) - 1}.")
         row = operator.index(index) % len(self)
         selector, step = self._selector, range(row, row + 1)
-        [chunk] = read(selector, selector.select(0, step, Share()), 0, step, 1)
+        [chunk] = read(selector, selector.select(0, step, Share()), 0, step, 1, Temperature())
         inputs, _ = collate(chunk.tokens, chunk.lengths, chunk.breaks, selector.plan.settings)
         return {key: array[0] for key, array in inputs.items()}

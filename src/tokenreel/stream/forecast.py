@@ -20,8 +20,8 @@ _BLOCK_ROWS = 65_536
 class SourceForecast(Value, frozen=True):
     rows: int  # delivered
     tokens: int  # delivered as inputs, without padding
-    passes: float  # rows drawn, over the rows of one pass
-    runs_out_at_step: int | None  # the step that draws the last row of its first pass
+    passes: float  # rows delivered, over the rows of one pass
+    runs_out_at_step: int | None  # the step with its last row before it repeats or is exhausted
     remainder_tokens: int  # at its end, too few for a row
 
 
@@ -66,31 +66,31 @@ def forecast(
     timeline, unbucketed = ordering.timeline, None
     batching = world_size, Share(0, world_size).micro_batch(timeline.batch_size, micro_batch_size)
     if max_steps is None:
-        ends = timeline.end < MAX_POSITION
-        max_steps = timeline.steps if ends else len(timeline.epoch_steps(0))
+        max_steps = timeline.steps if timeline.end < MAX_POSITION else len(timeline.epoch_steps(0))
     steps = range(min(max_steps, timeline.steps))
     reached = min(timeline.start(len(steps)), timeline.end)
 
+    supply = np.minimum(ordering.sizes.astype(object) * (settings.max_passes or 1), MAX_POSITION)
+    supply = supply.astype(np.int64)
+    last_rows = ordering.blend.positions(supply - 1).tolist()
+    ends = [timeline.step_from(row + 1) - 1 if row < reached else -1 for row in last_rows]
     if settings.layout == "packed":
         rows = _delivered(ordering, steps)
         tokens, padding = rows.astype(object) * settings.seq_len, 0
     else:
-        rows, tokens, padding = _walk(selector, steps, batching)
+        rows, tokens, padding, filled = _walk(selector, steps, batching, supply)
     if settings.bucket_steps:
-        plain_order = copy.copy(selector)
+        ends, plain_order = filled.tolist(), copy.copy(selector)  # rows do not come as drawn
         plain_order.plan = replace(plan, settings=replace(settings, bucket_steps=0))
-        unbucketed = _walk(plain_order, steps, batching)[2]
-    passes = ordering.counts(reached) / ordering.sizes
-    last_rows = ordering.blend.positions(ordering.sizes - 1).tolist()
+        unbucketed = _walk(plain_order, steps, batching, supply)[2]
     sources = {}
     for i, pin in enumerate(plan.pins):
-        runs_out = last_rows[i] < reached and not settings.row_ids
         remainder = pin.tokens - settings.shift - pin.rows * settings.seq_len
         sources[pin.name] = SourceForecast(
             rows=int(rows[i]),
             tokens=int(tokens[i]),
-            passes=float(passes[i]),
-            runs_out_at_step=timeline.step_from(last_rows[i] + 1) - 1 if runs_out else None,
+            passes=int(rows[i]) / int(ordering.sizes[i]),
+            runs_out_at_step=None if ends[i] < 0 or settings.row_ids else ends[i],
             remainder_tokens=remainder if settings.layout == "packed" else 0,
         )
     delivered = int(rows.sum())
@@ -100,30 +100,44 @@ def forecast(
 
 
 def _delivered(ordering: Ordering, steps: range) -> Ints:
-    """Each source's rows in the run's first steps, in closed form."""
+    """Each source's rows in the run's first steps. Only the dropped ones are gone through."""
     timeline = ordering.timeline
     stop = timeline.span(steps[-1]).stop if steps else 0
     rows = ordering.counts(stop)
     tail = timeline.epoch_rows % timeline.batch_size
     if timeline.epoch_end == "drop" and tail:
-        for epoch_end in range(timeline.epoch_rows, stop, timeline.epoch_rows):
-            rows = rows - (ordering.counts(epoch_end) - ordering.counts(epoch_end - tail))
+        dropped = max(stop - 1, 0) // timeline.epoch_rows * tail
+        for first in range(0, dropped, _BLOCK_ROWS):
+            epochs, places = np.divmod(np.arange(first, min(first + _BLOCK_ROWS, dropped)), tail)
+            sources, _ = ordering.rows(0, (epochs + 1) * timeline.epoch_rows - tail + places)
+            rows = rows - np.bincount(sources, minlength=len(rows))
     return rows
 
 
-def _walk(selector: Selector, steps: range, batching: tuple[int, int]) -> tuple[Ints, Ints, int]:
-    """Rows vary in length, so go through them all. Gives rows and tokens by source, and padding."""
+def _walk(
+    selector: Selector, steps: range, batching: tuple[int, int], supply: Ints
+) -> tuple[Ints, Ints, int, Ints]:
+    """Rows vary in length, so go through them all.
+
+    Gives rows and tokens by source, the padding, and the step in which each source has delivered
+    `supply` rows, or -1.
+    """
     settings, count = selector.plan.settings, len(selector.plan.pins)
     rows, tokens, padding = np.zeros(count, np.int64), np.zeros(count, np.int64), 0
+    filled, step = np.full(count, -1), 0
     for selection in _selections(selector, settings.seed, steps):
         lengths = input_lengths(selection.lengths, settings)
-        rows += np.bincount(selection.sources, minlength=count)
+        added = np.bincount(selection.sources, minlength=count)
+        for source in np.flatnonzero((rows < supply) & (supply <= rows + added)):
+            row = np.flatnonzero(selection.sources == source)[supply[source] - rows[source] - 1]
+            filled[source] = step + np.cumsum(selection.step_rows).searchsorted(row, "right")
+        rows, step = rows + added, step + len(selection.step_rows)
         np.add.at(tokens, selection.sources, lengths)
         if not settings.flatten:
             firsts = _batch_starts(selection.step_rows, batching)
             widths = padded_width(np.maximum.reduceat(lengths, firsts), settings)
             padding += int((widths * np.diff(firsts, append=len(lengths))).sum() - lengths.sum())
-    return rows, tokens, padding
+    return rows, tokens, padding, filled
 
 
 def _batch_starts(step_rows: Ints, batching: tuple[int, int]) -> Ints:

@@ -1,5 +1,6 @@
 """A plan's global order: which row of which source stands at each position. It reads no data."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,8 @@ from tokenreel.order.keys import Ints, Keys, derive, root_key
 from tokenreel.order.mixture import MAX_POSITION, Mixture
 from tokenreel.order.shuffles import SHUFFLES
 from tokenreel.order.timeline import Cursor, Timeline
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan import Phase, Plan
+from tokenreel.stream.settings import MAX_LEAVING
 from tokenreel.values import suggest
 
 
@@ -27,9 +29,13 @@ class Ordering:
         self._listed = _listed_rows(plan)
 
         passes = settings.max_passes or (MAX_POSITION if settings.on_exhausted == "repeat" else 1)
-        limits = np.array([min(size * passes, MAX_POSITION) for size in self.sizes.tolist()])
-        phases = [(phase.start, phase.weights) for phase in plan.phases]
-        self.blend = Blend(phases, limits, stop=settings.on_exhausted == "stop")
+        limits = tuple(min(size * passes, MAX_POSITION) for size in self.sizes.tolist())
+        if passes < MAX_POSITION and settings.on_exhausted != "stop" and len(limits) > MAX_LEAVING:
+            raise UsageError(
+                f"at most {MAX_LEAVING:,} sources can leave a mix one by one, and this run has "
+                f"{len(limits):,}. Use on_exhausted='stop', no weights, or fewer sources."
+            )
+        self.blend = _blend(plan.phases, limits, settings.on_exhausted == "stop")
         self.timeline = Timeline(
             len(self._listed[0]) if self._listed else int(self.sizes.sum()),
             settings.global_batch_size,
@@ -43,6 +49,10 @@ class Ordering:
                 "smaller batch or another epoch_end."
             )
         self.ready_steps = self._ready_steps() if plan.growing else self.timeline.steps
+
+    @functools.cached_property
+    def phase_steps(self) -> list[int]:
+        return [self.timeline.step_from(phase.start) for phase in self.plan.phases]
 
     def rows(self, seed: int, positions: Ints) -> tuple[Ints, Ints]:
         """The source (an index into the pins) and the row id at each position."""
@@ -107,12 +117,20 @@ class Ordering:
         known = sum(pin.rows for pin in self.plan.pins) - margin
         rows = min(int(self.blend.positions(np.array(final)).min()), known, self.blend.end)
         steps = max(rows, 0) // timeline.batch_size
-        return steps - steps % max(settings.bucket_steps, 1)
+        if not settings.bucket_steps or not steps:
+            return steps
+        since = max(step for step in self.phase_steps if step <= steps)
+        return steps - (steps - since) % settings.bucket_steps
 
     def _not_built(self, place: str) -> UnavailableError:
         return UnavailableError(
             f"{place} is not built yet: {self.ready_steps} steps are ready. Wait for the builder."
         )
+
+
+@functools.lru_cache(maxsize=4)  # every rank asks for the same, and 1,000 sources take seconds
+def _blend(phases: tuple[Phase, ...], limits: tuple[int, ...], stop: bool) -> Blend:
+    return Blend([(phase.start, phase.weights) for phase in phases], np.array(limits), stop)
 
 
 def subset_sizes(rows: Sequence[int], max_rows: int | None) -> Ints:

@@ -1,11 +1,13 @@
 """Pins a source's shards, and later finds those same shards or says what has changed."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tokenreel.errors import MismatchError, NotFoundError
-from tokenreel.store.array import TokenArray
+from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.store.manifest import Build
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.layouts import LAYOUTS
@@ -25,13 +27,25 @@ def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
     manifest = snapshot.manifest
     if manifest.status == "complete" or settings.follow or settings.allow_unfinished:
         return manifest.builds[-1]
-    if len(manifest.builds) > 1:
-        return manifest.builds[-2]
+    for build in reversed(manifest.builds[:-1]):
+        if build.finished:
+            return build
     reason = f"{manifest.status}: {manifest.error}" if manifest.error else manifest.status
     raise MismatchError(
         f"dataset {snapshot.root.name!r} is unfinished ({reason}). Train while it builds with "
         "follow=True, or pin the part that is there with allow_unfinished=True."
     )
+
+
+def index_together(
+    snapshots: Mapping[str, Snapshot], pins: Sequence[Pin], settings: Settings
+) -> None:
+    """Derive many sources' indexes in one go, so that they share the cores."""
+    if settings.layout != "packed" and len(pins) > 1:
+        known = (pin for pin in pins if pin.source in snapshots[pin.dataset].manifest.sources)
+        arrays = [snapshots[pin.dataset].split(pin.source, settings.split).array for pin in known]
+        if arrays:
+            LAYOUTS[settings.layout](concatenate(arrays), settings)
 
 
 def pin_source(snapshot: Snapshot, build: Build, pin: Pin, settings: Settings) -> Pinned:
@@ -57,10 +71,16 @@ def find_pinned(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pinned:
         now = f"{array.tokens:,} tokens in {len(array.shards)} shards, digest {digests[-1][:12]}"
         raise _changed(snapshot, pin, f"it is now {now}")
     if pin.build:
-        for build in snapshot.manifest.builds:
-            if build.id == pin.build:
-                return pin_source(snapshot, build, pin, settings)
-        raise _changed(snapshot, pin, f"the build it followed, {pin.build[:12]}, was replaced")
+        builds = list(itertools.dropwhile(lambda b: b.id != pin.build, snapshot.manifest.builds))
+        if not builds:
+            raise MismatchError(
+                f"the build of {snapshot.root.name!r} that this run follows, {pin.build[:12]}, was "
+                "replaced by one of another recipe, or of inputs with other names, sizes or times. "
+                "Use the original dataset or a copy of it, or start a new run."
+            )
+        # A build that was amended before it finished the source hands it on to the next.
+        build = next((build for build in builds if pin.source in build.ends), builds[-1])
+        return pin_source(snapshot, build, pin, settings)
     array = array.head(pin.shards)
     layout = LAYOUTS[settings.layout](array, settings)
     if layout.rows != pin.rows:

@@ -11,9 +11,9 @@ from tokenreel.order.timeline import Timeline
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.ordering import Ordering, subset_sizes
-from tokenreel.stream.pins import pin_source, pinned_build
+from tokenreel.stream.pins import index_together, pin_source, pinned_build
 from tokenreel.stream.plan import Phase, Pin, Plan
-from tokenreel.stream.settings import Change, Settings
+from tokenreel.stream.settings import MAX_WEIGHTS, Change, Settings
 from tokenreel.values import suggest
 
 
@@ -25,22 +25,27 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
 
     weights = settings.weights
     takes_default = settings.split == "train" and not (settings.temperature or settings.row_ids)
-    if not weights and takes_default and set(offered.values()) <= build.weights.keys():
-        weights = {name: build.weights[reference] for name, reference in offered.items()}
+    if not weights and takes_default and build.weights and len(offered) > 1:
+        if unweighted := [ref for ref in offered.values() if ":" in ref]:
+            raise UsageError(
+                f"the recipe has weights, but none for {unweighted[0]!r}. Give `weights` for all "
+                "sources, or temperature=1 to weigh them by size."
+            )
+        weights = {name: build.weights.get(reference, 1) for name, reference in offered.items()}
+    if listed := {row[0] for row in settings.row_ids or () if isinstance(row, tuple)}:
+        offered = {name: ref for name, ref in offered.items() if name in listed} or offered
 
-    pins = []
-    snapshots = {"": main}
+    blanks, snapshots = [], {"": main}
     for name in _chosen(offered, weights, settings.schedule):
         other, _, source = offered[name].rpartition(":")
         if other not in snapshots:
             snapshots[other] = catalog.open(other)
             _check_same_tokenizer(main, snapshots[other])
-        pins.append(
-            _pin(
-                snapshots[other], Pin(name=name, dataset=other, source=source, digest=""), settings
-            )
-        )
-
+        blanks.append(Pin(name=name, dataset=other, source=source, digest=""))
+    if len(blanks) * (len(settings.schedule) + 1) > MAX_WEIGHTS:
+        raise UsageError(f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.")
+    index_together(snapshots, blanks, settings)
+    pins = [_pin(snapshots[blank.dataset], blank, settings) for blank in blanks]
     pins = _with_rows(pins, settings)
     plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
     Ordering(plan)  # refuses a plan that has no steps, or lists rows that do not exist
@@ -105,11 +110,9 @@ def _pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
 
 
 def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
-    """A held-out split goes without its empty sources, unless they were asked for by name."""
+    """A held-out split goes without its empty sources, unless they were given weights."""
     filled = [pin for pin in pins if pin.rows or pin.build]
-    optional = settings.split != "train" and not (
-        settings.sources or settings.weights or settings.schedule
-    )
+    optional = settings.split != "train" and not (settings.weights or settings.schedule)
     if len(filled) < len(pins) and not (optional and filled):
         empty = (pin for pin in pins if not (pin.rows or pin.build))
         raise too_small(max(empty, key=lambda pin: pin.tokens), settings)

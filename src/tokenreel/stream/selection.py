@@ -12,7 +12,7 @@ from tokenreel.store.array import Ints, concatenate, groups, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.pins import find_pinned
+from tokenreel.stream.pins import find_pinned, index_together
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.resolve import too_small
 
@@ -65,6 +65,7 @@ class Selector:
     def __init__(self, catalog: Catalog, dataset: str, plan: Plan) -> None:
         names = {pin.dataset for pin in plan.pins}
         self.snapshots = {name: catalog.open(name or dataset) for name in names}
+        index_together(self.snapshots, plan.pins, plan.settings)
         pins, arrays, self._layouts = zip(
             *(find_pinned(self.snapshots[pin.dataset], pin, plan.settings) for pin in plan.pins),
             strict=True,
@@ -119,7 +120,7 @@ class Selector:
         step_rows, chosen = [], []
         step = steps.start
         while step < steps.stop:
-            group = timeline.group(step, size)
+            group = timeline.group(step, size, self.ordering.phase_steps)
             positions = timeline.start(group.start) + np.arange(timeline.rows(group))
             lengths = self._at(seed, positions, positions).lengths
             by_length = positions[np.argsort(lengths, kind="stable")]

@@ -16,6 +16,8 @@ MAX_SEQ_LEN = 2**24
 MAX_BATCH_ROWS = 2**20
 MAX_SOURCES = 10_000
 MAX_PHASES = 1_000
+MAX_WEIGHTS = 1_000_000  # sources times phases
+MAX_LEAVING = 1_024  # sources that run out while others go on: each makes a new mixture
 MAX_LISTED_ROWS = 1_000_000
 
 Layout = Literal["packed", "documents", "bestfit"]
@@ -133,8 +135,10 @@ def make_settings(
     """Checked settings, from a value or a file with `overrides` on top."""
     if isinstance(base, str | os.PathLike):
         what, fields = str(base), read_mapping(base)
-    else:
+    elif isinstance(base, Settings | Mapping | None):
         what, fields = "settings", plain(base or {})
+    else:
+        raise UsageError(f"settings is {base!r}. Give a Settings value or a YAML file's path.")
     fields |= overrides
     for field in msgspec.inspect.type_info(Settings).fields:  # type: ignore[attr-defined]
         value = fields.get(field.name)

@@ -65,7 +65,7 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
             "the hash of row_ids", fields.row_ids_sha256[:12] or None, listed[:12] or None
         )
     if (saved.names, saved.phases) != (current.names, current.phases):
-        for name in _MIXING:
+        for name in _MIXING[saved.names == current.names :]:  # `sources` may just spell them out
             if _canonical(was, name) != _canonical(now, name):
                 raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
 

@@ -15,6 +15,8 @@ key "tokenreel-error".
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet
+  UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
+  RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
 """
 
 import builtins
@@ -725,7 +727,7 @@ global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps, about 1 MiB at a time. The first message has one step."""
+    """One rank's rows for consecutive steps, about 512 KiB at a time. The first message has one step."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -954,3 +956,92 @@ class ListRowsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ids", b"ids", "sources", b"sources"]) -> None: ...
 
 global___ListRowsResponse = ListRowsResponse
+
+@typing.final
+class ListStreamsRequest(google.protobuf.message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListStreamsRequest = ListStreamsRequest
+
+@typing.final
+class ListStreamsResponse(google.protobuf.message.Message):
+    """The open StreamBatches calls."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STREAMS_FIELD_NUMBER: builtins.int
+    @property
+    def streams(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stream]: ...
+    def __init__(
+        self,
+        *,
+        streams: collections.abc.Iterable[global___Stream] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["streams", b"streams"]) -> None: ...
+
+global___ListStreamsResponse = ListStreamsResponse
+
+@typing.final
+class Stream(google.protobuf.message.Message):
+    """One rank's stream. Sending runs ahead of training by up to about 8 MiB."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_PER_MESSAGE_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """The same for all ranks with one dataset, plan, seed and world size."""
+    dataset: builtins.str
+    split: builtins.str
+    rank: builtins.int
+    world_size: builtins.int
+    peer: builtins.str
+    """The client's address."""
+    step: builtins.int
+    """The next step to send, and its cursor."""
+    tokens_per_second: builtins.float
+    """Over the last half minute or so."""
+    idle_seconds: builtins.float
+    """Since the last message."""
+    steps_per_message: builtins.int
+    """How many steps the last message had."""
+    waiting: builtins.str
+    """Set while it waits for a build."""
+    @property
+    def cursor(self) -> global___Cursor: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        dataset: builtins.str = ...,
+        split: builtins.str = ...,
+        rank: builtins.int = ...,
+        world_size: builtins.int = ...,
+        peer: builtins.str = ...,
+        step: builtins.int = ...,
+        cursor: global___Cursor | None = ...,
+        tokens_per_second: builtins.float = ...,
+        idle_seconds: builtins.float = ...,
+        steps_per_message: builtins.int = ...,
+        waiting: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cursor", b"cursor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "dataset", b"dataset", "idle_seconds", b"idle_seconds", "peer", b"peer", "rank", b"rank", "run", b"run", "split", b"split", "step", b"step", "steps_per_message", b"steps_per_message", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "world_size", b"world_size"]) -> None: ...
+
+global___Stream = Stream

@@ -70,6 +70,11 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.ListRowsRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.ListRowsResponse.FromString,
                 _registered_method=True)
+        self.ListStreams = channel.unary_unary(
+                '/tokenreel.v1.DataService/ListStreams',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.FromString,
+                _registered_method=True)
 
 
 class DataServiceServicer(object):
@@ -125,6 +130,13 @@ class DataServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListStreams(self, request, context):
+        """Says who is streaming from this server, and how far each has got.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DataServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +174,11 @@ def add_DataServiceServicer_to_server(servicer, server):
                     servicer.ListRows,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.ListRowsRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.ListRowsResponse.SerializeToString,
+            ),
+            'ListStreams': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListStreams,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +371,33 @@ class DataService(object):
             '/tokenreel.v1.DataService/ListRows',
             tokenreel_dot_v1_dot_data__pb2.ListRowsRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.ListRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListStreams(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/ListStreams',
+            tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.FromString,
             options,
             channel_credentials,
             insecure,

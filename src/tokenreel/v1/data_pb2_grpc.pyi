@@ -15,6 +15,8 @@ key "tokenreel-error".
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet
+  UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
+  RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
 """
 
 import abc
@@ -77,6 +79,12 @@ class DataServiceStub:
     ]
     """Streams the ids of the rows that an epoch delivers, without their tokens."""
 
+    ListStreams: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ListStreamsRequest,
+        tokenreel.v1.data_pb2.ListStreamsResponse,
+    ]
+    """Says who is streaming from this server, and how far each has got."""
+
 class DataServiceAsyncStub:
     """Serves the datasets under one root folder."""
 
@@ -121,6 +129,12 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.ListRowsResponse,
     ]
     """Streams the ids of the rows that an epoch delivers, without their tokens."""
+
+    ListStreams: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ListStreamsRequest,
+        tokenreel.v1.data_pb2.ListStreamsResponse,
+    ]
+    """Says who is streaming from this server, and how far each has got."""
 
 class DataServiceServicer(metaclass=abc.ABCMeta):
     """Serves the datasets under one root folder."""
@@ -180,5 +194,13 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tokenreel.v1.data_pb2.ListRowsResponse], collections.abc.AsyncIterator[tokenreel.v1.data_pb2.ListRowsResponse]]:
         """Streams the ids of the rows that an epoch delivers, without their tokens."""
+
+    @abc.abstractmethod
+    def ListStreams(
+        self,
+        request: tokenreel.v1.data_pb2.ListStreamsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.ListStreamsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ListStreamsResponse]]:
+        """Says who is streaming from this server, and how far each has got."""
 
 def add_DataServiceServicer_to_server(servicer: DataServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,19 +1,12 @@
-"""Connections that notice a dead peer, and calls that wait for a server to return."""
+"""Addresses, and connections that notice a dead peer."""
 
-import logging
 import re
-import time
-from collections.abc import Callable
-from typing import TypeVar
 
 import grpc
 
-from tokenreel.errors import UnavailableError, UsageError
-from tokenreel.wire.status import refusal
+from tokenreel.errors import UsageError
+from tokenreel.wire.security import Tls
 
-T = TypeVar("T")
-
-RETRY_PAUSE = 0.05
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
 _CLIENT_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -23,21 +16,27 @@ _CLIENT_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 4000),  # despite its name, how long connecting may take
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
+    # A fixed window, so that every rank's stream runs ahead of it by the same amount.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * 2**20),
+    ("grpc.http2.max_frame_size", 2**20),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
 ]
 SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # by default, a second server silently shares a taken port
+    # A client that has vanished without closing is dropped within a minute.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 * 2**20),
     # Clients ping while their trainer is paused. By default that gets them disconnected.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
-
-log = logging.getLogger("tokenreel")
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -47,26 +46,10 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def connect(address: str) -> grpc.Channel:
-    split_address(address)
-    return grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
-
-
-def call_patiently(call: Callable[[float], T], address: str, timeout: float) -> T:
-    """Make a call, which is given the seconds left, until it is answered or they run out."""
-    deadline, warned = time.monotonic() + timeout, False
-    while True:
-        try:
-            return call(min(max(deadline - time.monotonic(), RETRY_PAUSE), 1e6))
-        except grpc.RpcError as error:
-            if refused := refusal(error, address):
-                raise refused from None
-            if time.monotonic() + RETRY_PAUSE >= deadline:
-                raise UnavailableError(
-                    f"no answer from {address} in {timeout:g} s ({error.details()}). Check that "
-                    "the server is running there, or raise the timeout."
-                ) from None
-        if not warned:
-            log.warning("cannot reach %s; trying for up to %g s", address, timeout)
-            warned = True
-        time.sleep(RETRY_PAUSE)
+def connect(address: str, tls: Tls | None = None, name: str = "") -> grpc.Channel:
+    """`name` is the host that the server's certificate must have, if not the address's own."""
+    if not tls:
+        return grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
+    named = [("grpc.ssl_target_name_override", name)] if name else []
+    credentials = grpc.ssl_channel_credentials(*tls.read())
+    return grpc.secure_channel(f"dns:///{address}", credentials, [*_CLIENT_OPTIONS, *named])

@@ -1,17 +1,25 @@
 """Converts between protobuf messages and values. Their fields have the same names."""
 
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 
+from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.chunks import Chunk, Waiting
 from tokenreel.stream.plan import Plan
-from tokenreel.stream.settings import Settings, make_settings
+from tokenreel.stream.settings import (
+    MAX_LISTED_ROWS,
+    MAX_PHASES,
+    MAX_SOURCES,
+    MAX_WEIGHTS,
+    Settings,
+    make_settings,
+)
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import convert, plain
 
@@ -34,7 +42,22 @@ def settings_message(settings: Settings) -> pb.Settings:
     return pb.Settings(**fields)
 
 
+def _check_counts(settings: pb.Settings, pins: int = 0, phases: Sequence[pb.Phase] = ()) -> None:
+    """Refuse an oversized message before it is turned into Python objects."""
+    mixes: list[Any] = [settings, *settings.schedule[:MAX_PHASES], *phases[:MAX_PHASES]]
+    weights = [len(mix.weights) for mix in mixes]
+    for what, count, limit in (
+        ("phases", max(len(settings.schedule) + 1, len(phases)), MAX_PHASES),
+        ("sources", max(pins, len(settings.sources), *weights), MAX_SOURCES),
+        ("weights", sum(weights), 2 * MAX_WEIGHTS),
+        ("row_ids", len(settings.row_ids), MAX_LISTED_ROWS),
+    ):
+        if count > limit:
+            raise UsageError(f"the request has {count:,} {what}, and the limit is {limit:,}.")
+
+
 def read_settings(message: pb.Settings) -> Settings:
+    _check_counts(message)
     fields = fields_of(message)
     if message.row_ids:
         fields["row_ids"] = [
@@ -49,6 +72,9 @@ def plan_message(plan: Plan) -> pb.Plan:
 
 
 def read_plan(message: pb.Plan) -> Plan:
+    if not message.pins:
+        raise UsageError("the request has no plan. Get one from ResolvePlan, or use GetBatch.")
+    _check_counts(message.settings, len(message.pins), message.phases)
     fields = {"pins": fields_of(message.pins), "phases": fields_of(message.phases)}
     return convert({"settings": read_settings(message.settings), **fields}, Plan, "plan")
 
@@ -86,8 +112,8 @@ def chunk_message(chunk: Chunk | Waiting) -> pb.StreamBatchesResponse:
         epochs=epochs,
         offsets=offsets,
         step_rows=chunk.step_rows,
-        tokens=chunk.data,
-        token_size=chunk.token_size,
+        tokens=chunk.tokens.tobytes(),
+        token_size=chunk.tokens.itemsize,
         **{name: getattr(chunk, name).tolist() for name in _ROW_ARRAYS},
     )
 
@@ -100,8 +126,7 @@ def read_chunk(message: pb.StreamBatchesResponse) -> Chunk | Waiting:
         first_step=message.first_step,
         cursors=[Cursor(seed, epoch, offset) for epoch, offset in places],
         step_rows=message.step_rows[:],
-        data=message.tokens,
-        token_size=message.token_size,
+        tokens=np.frombuffer(message.tokens, f"<u{message.token_size}"),
         **{name: integers(getattr(message, name)) for name in _ROW_ARRAYS},
     )
 

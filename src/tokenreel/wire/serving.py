@@ -1,75 +1,130 @@
-"""Runs a gRPC service, with health and reflection, until a signal stops it."""
+"""Runs a gRPC service in this process, with health, reflection and metrics, until a signal."""
 
 import asyncio
 import errno
 import os
 import signal
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client.core import Metric
 
 from tokenreel.errors import UsageError
 from tokenreel.wire.channel import SERVER_OPTIONS, split_address
+from tokenreel.wire.guard import Guard
+from tokenreel.wire.logs import event
+from tokenreel.wire.metrics import serve_metrics
+from tokenreel.wire.security import Security
 
-_GRACE_SECONDS = 0.5  # streams do not end by themselves, and clients resume from their cursor
-
-
-def serve(
-    name: str, register: Callable[[Any], None], listen: str, ready: Callable[[str], None]
-) -> None:
-    """`ready` is given the address once calls are accepted, with the real port if it was 0."""
-    host, port = split_address(listen)
-    _check_free(host, port)
-    asyncio.run(_serve(name, register, host, port, ready))
+_GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume from their cursor
 
 
-async def _serve(
-    name: str, register: Callable[[Any], None], host: str, port: int, ready: Callable[[str], None]
-) -> None:
-    server: Any = grpc.aio.server(options=SERVER_OPTIONS)
-    register(server)
+class Service(Protocol):
+    name: str
+
+    def register(self, server: Any) -> None: ...
+
+    def metrics(self) -> Iterable[Metric]: ...
+
+    async def background(self) -> None:
+        """Runs once calls are accepted."""
+
+
+class Endpoint(NamedTuple):
+    listen: str
+    metrics: str | None
+    security: Security
+    insecure: bool = False
+    shared: bool = False  # other processes of this server listen on the same ports
+
+    def check(self) -> None:
+        for address in filter(None, (self.listen, self.metrics)):
+            bind(address).close()
+            self.security.check_server(split_address(address)[0], self.insecure)
+
+
+def serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:
+    """`ready` is called once calls are accepted, with the real ports in place of any 0."""
+    if endpoint.metrics:
+        listener = bind(endpoint.metrics, endpoint.shared)
+        listener.listen()
+        serve_metrics(listener, endpoint.security, service.metrics)
+        endpoint = endpoint._replace(metrics=bound_address(endpoint.metrics, listener))
+    asyncio.run(_serve(service, endpoint, ready))
+
+
+async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:
+    # By default, gRPC lets a second server silently share a taken port.
+    options = [*SERVER_OPTIONS, ("grpc.so_reuseport", int(endpoint.shared))]
+    server: Any = grpc.aio.server(
+        options=options, interceptors=[Guard(service.name, endpoint.security)]
+    )
+    service.register(server)
     checks: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    await checks.set(service.name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection(
-        [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     try:
-        port = server.add_insecure_port(f"{host}:{port}")
+        if tls := endpoint.security.tls:
+            ca, key, cert = tls.read()
+            credentials = grpc.ssl_server_credentials([(key or b"", cert or b"")], ca, bool(ca))
+            port = server.add_secure_port(endpoint.listen, credentials)
+        else:
+            port = server.add_insecure_port(endpoint.listen)
     except RuntimeError:
-        raise _cannot_listen(host, port, "it is taken") from None
+        raise _cannot_listen(endpoint.listen, "it is taken") from None
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await server.start()
-    ready(f"{host}:{port}")
+    background = asyncio.create_task(service.background())
+    await asyncio.sleep(0)
+    address = f"{split_address(endpoint.listen)[0]}:{port}"
+    event("started", service=service.name, address=address, process=os.getpid())
+    ready(endpoint._replace(listen=address))
     await stop.wait()
+    event("draining")
     await checks.enter_graceful_shutdown()
     await server.stop(_GRACE_SECONDS)
+    background.cancel()
 
 
-def _check_free(host: str, port: int) -> None:
-    """gRPC gives no reason for a failure, and is content with just one of a name's addresses."""
+def bind(address: str, shared: bool = False) -> socket.socket:
+    """gRPC gives no reason for a failure to bind, and settles for one of a name's addresses."""
+    host, port = split_address(address)
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise _cannot_listen(host, port, "the host is unknown") from None
-    failures = []
-    for family, *_, address in found:
+        raise _cannot_listen(address, "the host is unknown") from None
+    bound, failures = [], []
+    for family, kind, _, _, place in sorted(found):
         try:
-            socket.create_server(address, family=family).close()
+            candidate = socket.socket(family, kind)
+            candidate.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            candidate.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+            candidate.bind(place)
+            bound.append(candidate)
         except OSError as error:
-            failures.append(error)
-    taken = any(error.errno == errno.EADDRINUSE for error in failures)
-    if taken or len(failures) == len(found):
-        reason = "it is taken" if taken else os.strerror(failures[0].errno or 0)
-        raise _cannot_listen(host, port, reason)
+            failures.append(error.errno or 0)
+    if errno.EADDRINUSE in failures:
+        raise _cannot_listen(address, "it is taken")
+    if not bound:
+        raise _cannot_listen(address, os.strerror(failures[0]))
+    for spare in bound[1:]:
+        spare.close()
+    return bound[0]
 
 
-def _cannot_listen(host: str, port: int, reason: str) -> UsageError:
-    return UsageError(f"cannot listen on {host}:{port}: {reason}. Choose another with --listen.")
+def bound_address(asked: str, bound: socket.socket) -> str:
+    return f"{split_address(asked)[0]}:{bound.getsockname()[1]}"
+
+
+def _cannot_listen(address: str, reason: str) -> UsageError:
+    return UsageError(f"cannot listen on {address}: {reason}. Choose another address.")

@@ -1,20 +1,25 @@
 """The one table between tokenreel's errors and gRPC statuses."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
 from tokenreel import errors
 from tokenreel.values import printable
 
-T = TypeVar("T")
+
+class Unauthenticated(errors.AccessError):
+    """The token is missing or wrong."""
+
+
+class Busy(Exception):
+    """The server is full. This is no answer, so clients try again, or elsewhere."""
+
 
 _KEY = "tokenreel-error"
 _LONGEST_MESSAGE = 2000  # in bytes, each up to three on the wire; clients may refuse 8 KiB
 _CODES: dict[type[errors.TokenreelError], grpc.StatusCode] = {
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     errors.UsageError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.InputError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
@@ -30,24 +35,18 @@ _TRANSPORT = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
 )
 
 
-@contextlib.asynccontextmanager
-async def reporting(context: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
-    """In a handler, end the call with the status of any tokenreel error."""
-    try:
-        yield
-    except errors.TokenreelError as error:
-        message = printable(str(error)).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
-        kind = next(kind for kind in _CODES if isinstance(error, kind))
-        await context.abort(_CODES[kind], message, ((_KEY, kind.__name__),))
-
-
-async def answer(context: Any, work: Callable[[], T]) -> T:
-    """In a handler, do some work off the event loop."""
-    async with reporting(context):
-        return await asyncio.to_thread(work)
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
+    """The code, message and trailing metadata that a call ends with."""
+    message = printable(str(error)).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
+    if isinstance(error, Busy):
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, message, ()
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    public = (name for name, kind in errors.ERRORS.items() if isinstance(error, kind))
+    return code, message, ((_KEY, next(public, "TokenreelError")),)
 
 
 def refusal(error: grpc.RpcError, address: str) -> errors.TokenreelError | None:

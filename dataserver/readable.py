@@ -1,0 +1,63 @@
+"""GetBatch: one step as numbers and text, for people."""
+
+import numpy as np
+
+from tokenreel.errors import UnavailableError, UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.store.tokenizer import load_tokenizer
+from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.chunks import Request, Waiting, stream
+from tokenreel.stream.resolve import resolve
+from tokenreel.stream.selection import Share
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.wire import messages
+
+# So that the reply fits a client's usual 4 MiB limit. A row's other fields count as tokens.
+_MOST_TOKENS, _ROW_COST = 2**18, 16
+
+
+def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
+    snapshot = catalog.open(request.dataset)
+    settings = messages.read_settings(request.settings)
+    cursor, share = start_of(request, settings.seed)
+    if settings.global_batch_size * (settings.width + _ROW_COST) > _MOST_TOKENS * share.world_size:
+        raise UsageError(
+            f"GetBatch gives at most {_MOST_TOKENS:,} tokens. Ask for one rank's "
+            "part with `rank` and `world_size`, or use StreamBatches."
+        )
+    plan = resolve(catalog, request.dataset, settings)
+    chunk = next(stream(catalog, Request(request.dataset, plan, cursor, share), 0), None)
+    if chunk is None:
+        raise UsageError("the run has ended at this cursor. Use an earlier one.")
+    if isinstance(chunk, Waiting):
+        raise UnavailableError(f"this step is not built yet: {chunk.reason}. Ask again later.")
+
+    decode = load_tokenizer(snapshot.tokenizer_json()).decode if request.decode else None
+    rows = [row.tolist() for row in np.split(chunk.tokens, np.cumsum(chunk.lengths))[:-1]]
+    return pb.GetBatchResponse(
+        step=chunk.first_step,
+        cursor=messages.cursor_message(chunk.cursors[0]),
+        next_cursor=messages.cursor_message(chunk.cursors[1]),
+        rows=[
+            pb.Row(
+                source=plan.pins[source].name,
+                id=row_id,
+                tokens=row,
+                text=decode(row) if decode else "",
+            )
+            for source, row_id, row in zip(chunk.sources, chunk.ids.tolist(), rows, strict=True)
+        ],
+    )
+
+
+def start_of(
+    request: pb.GetBatchRequest | pb.StreamBatchesRequest, seed: int
+) -> tuple[Cursor, Share]:
+    cursor = (
+        messages.read_cursor(request.cursor) if request.HasField("cursor") else Cursor(seed, 0, 0)
+    )
+    if seed and cursor.seed != seed:
+        raise UsageError(
+            f"the settings have seed {seed} and the cursor has seed {cursor.seed}. Make them agree."
+        )
+    return cursor, Share(request.rank, request.world_size or 1)

@@ -1,0 +1,87 @@
+"""The open streams, for `tokenreel status`, the log and the metrics. No batch depends on this."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.wire import metrics
+from tokenreel.wire.logs import event
+from tokenreel.wire.status import Busy
+
+_RATE_SECONDS = 30
+
+_tokens = Counter("tokenreel_tokens_served", "Tokens sent.", ["dataset"], registry=metrics.counted)
+_bytes = Counter(
+    "tokenreel_bytes_served", "Bytes of tokens sent.", ["dataset"], registry=metrics.counted
+)
+_open = Gauge("tokenreel_streams", "Open streams.", registry=metrics.counted)
+_read_seconds = Histogram(
+    "tokenreel_read_seconds",
+    "Time to queue for and assemble one message.",
+    buckets=metrics.SECONDS,
+    registry=metrics.counted,
+)
+
+
+class Meter:
+    """One stream's position and rate."""
+
+    def __init__(self, stream: pb.Stream) -> None:
+        self.stream, self.tokens = stream, 0
+        self._opened = self._last = time.monotonic()
+        self._recent = 0.0  # tokens, each fading with its age
+
+    def sending(self, reply: pb.StreamBatchesResponse, seconds: float) -> None:
+        stream = self.stream
+        stream.waiting = reply.waiting
+        if reply.waiting:
+            return
+        now, tokens = time.monotonic(), sum(reply.lengths)
+        self._recent, self._last = self._faded(now) + tokens, now
+        self.tokens += tokens
+        stream.steps_per_message = len(reply.step_rows)
+        stream.step = reply.first_step + stream.steps_per_message
+        stream.cursor.epoch, stream.cursor.offset = reply.epochs[-1], reply.offsets[-1]
+        _tokens.labels(stream.dataset).inc(tokens)
+        _bytes.labels(stream.dataset).inc(tokens * reply.token_size)
+        _read_seconds.observe(seconds)
+
+    def described(self) -> bytes:
+        now = time.monotonic()
+        window = -_RATE_SECONDS * math.expm1((self._opened - now) / _RATE_SECONDS)
+        self.stream.tokens_per_second = self._faded(now) / max(window, 1e-3)
+        self.stream.idle_seconds = now - self._last
+        return self.stream.SerializeToString()
+
+    def _faded(self, now: float) -> float:
+        return self._recent * math.exp((self._last - now) / _RATE_SECONDS)
+
+
+class Streams:
+    """Use it from the event loop alone."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._meters: set[Meter] = set()
+
+    @contextlib.contextmanager
+    def metering(self, stream: pb.Stream) -> Iterator[Meter]:
+        if len(self._meters) >= self._most:
+            raise Busy(f"it has its limit of {self._most} streams; raise --max-streams")
+        meter = Meter(stream)
+        who = {key: getattr(stream, key) for key in ("run", "dataset", "rank", "peer")}
+        self._meters.add(meter)
+        event("stream opened", **who, epoch=stream.cursor.epoch, offset=stream.cursor.offset)
+        try:
+            with _open.track_inprogress():
+                yield meter
+        finally:
+            self._meters.remove(meter)
+            event("stream closed", **who, step=stream.step, tokens=meter.tokens)
+
+    def described(self) -> list[bytes]:
+        return [meter.described() for meter in self._meters]

@@ -1,0 +1,85 @@
+"""Wraps every call to a service: checks its token, counts it, and gives errors their status."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from tokenreel.errors import TokenreelError
+from tokenreel.wire import metrics
+from tokenreel.wire.logs import event, log
+from tokenreel.wire.security import Security
+from tokenreel.wire.status import Busy, Unauthenticated, status_of
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """Only the service named is guarded: health and reflection need no token."""
+
+    def __init__(self, service: str, security: Security) -> None:
+        self._prefix, self._security = f"/{service}/", security
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        handler = await continuation(details)
+        if handler is None or not details.method.startswith(self._prefix):
+            return handler
+        method = details.method.removeprefix(self._prefix)
+        admitted = self._security.admits(
+            dict(details.invocation_metadata or ()).get("authorization", "")
+        )
+
+        async def unary(request: Any, context: Any) -> Any:
+            started = time.perf_counter()
+            async with _call(method, context, admitted):
+                reply = await handler.unary_unary(request, context)
+            metrics.call_seconds.labels(method).observe(time.perf_counter() - started)
+            return reply
+
+        async def streaming(request: Any, context: Any) -> None:
+            async with _call(method, context, admitted):
+                await handler.unary_stream(request, context)
+
+        wrapped = (
+            {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
+        )
+        parse = handler.request_deserializer if admitted else None  # a stranger's bytes stay unread
+        return handler._replace(**wrapped, request_deserializer=parse)
+
+
+@contextlib.asynccontextmanager
+async def _call(method: str, context: Any, admitted: bool) -> AsyncIterator[None]:
+    code = grpc.StatusCode.OK
+    try:
+        if not admitted:
+            raise Unauthenticated(
+                "the server needs a token, and the one given is missing or wrong. Set "
+                "TOKENREEL_TOKEN, or with grpcurl, add -H 'authorization: Bearer TOKEN'."
+            )
+        yield
+    except asyncio.CancelledError:
+        code = grpc.StatusCode.CANCELLED
+        raise
+    except Exception as error:
+        if isinstance(error, grpc.aio.BaseError) or context.done():  # the client left
+            code = grpc.StatusCode.CANCELLED
+            return
+        if not isinstance(error, TokenreelError | Busy):
+            log.exception("bug", extra={"fields": {"method": method}})
+            error = TokenreelError(f"the server met a bug ({type(error).__name__}). See its log.")
+        code, message, metadata = status_of(error)
+        event(
+            "refused",
+            logging.WARNING,
+            method=method,
+            code=code.name,
+            peer=context.peer(),
+            error=message,
+        )
+        await context.abort(code, message, metadata)
+    finally:
+        metrics.calls.labels(method, code.name).inc()
