@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 
-.PHONY: demo test test-install check format stubs bench
+.PHONY: demo test test-install test-compose chaos check format stubs bench
 
 demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZER= use your own
 	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
@@ -12,6 +12,12 @@ test: .venv/installed
 
 test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported libraries
 	$(BIN)/pytest -m install
+
+test-compose: .venv/installed  ## needs a Docker engine
+	$(BIN)/pytest -m compose
+
+chaos: .venv/installed  ## SEED= varies the faults
+	$(BIN)/pytest -s -m "chaos or not chaos" tests/test_chaos.py
 
 check: .venv/installed .venv-protoc/installed
 	$(BIN)/ruff check .
@@ -29,9 +35,9 @@ format: .venv/installed
 stubs: .venv-protoc/installed
 	$(call protoc,src)
 
-bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; without it, one is made
+bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sections
 	$(BIN)/python -m compileall -q src builder dataserver trainer  # as an installed copy is
-	$(BIN)/python -m benchmarks $(CORPUS)
+	$(BIN)/python -m benchmarks $(CORPUS) $(if $(ONLY),--only $(ONLY))
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,25 @@
 """Runs contenders in turn, so that a noisy machine affects them alike."""
 
+import contextlib
 import statistics
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def serving(root: Path) -> Iterator[subprocess.Popen[str]]:
+    """A data server in its own process, with its `address`."""
+    command = [sys.executable, "-m", "tokenreel", "serve", root, "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
+        try:
+            server.address = server.stdout.readline().split()[-1]
+            yield server
+        finally:
+            server.kill()
 
 
 def compare(title: str, unit: str, contenders: dict[str, Callable[[], float]], rounds: int) -> None:

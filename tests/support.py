@@ -1,11 +1,14 @@
 """Small corpora, and real processes to run tokenreel in."""
 
 import hashlib
+import itertools
 import json
 import random
+import socket
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import tokenreel
@@ -110,9 +113,9 @@ class Process(subprocess.Popen):
 
 
 class Service(Process):
-    def __init__(self, *arguments, listen="127.0.0.1:0", **options):
+    def __init__(self, *arguments, listen="127.0.0.1:0", inside=(), **options):
         super().__init__(
-            *TOKENREEL, *arguments, "--listen", listen, stdout=subprocess.PIPE, **options
+            *inside, *TOKENREEL, *arguments, "--listen", listen, stdout=subprocess.PIPE, **options
         )
         line = self.stdout.readline()
         assert line.startswith("listening on "), line
@@ -123,3 +126,25 @@ def faulty(out, action, at, *arguments, **options):
     """Run the command with a fault at one of its changes to `out`. See faults.py."""
     script = Path(__file__).with_name("faults.py")
     return Process(sys.executable, "-P", script, out, action, at, *arguments, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+def children(process):
+    found = subprocess.run(["pgrep", "-P", str(process.pid)], text=True, capture_output=True)
+    return list(map(int, found.stdout.split()))
+
+
+def marks(batches, count):
+    """A short stand-in for each of the next batches."""
+    some = itertools.islice(batches, count)
+    return [
+        (batch.step, zlib.crc32(batch["input_ids"]), zlib.crc32(batch.row_ids)) for batch in some
+    ]
+
+
+# Steps of one message each, so that what is read ahead runs out after a few dozen.
+BIG = {"seq_len": 128, "global_batch_size": 2048, "epoch_end": "carry", "device": "numpy"}

@@ -1,8 +1,11 @@
 """The documentation's code runs, and its tables name everything."""
 
 import itertools
+import json
 import math
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -78,6 +81,41 @@ def test_links_lead_somewhere():
                     page,
                     anchor,
                 )
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+def test_every_grpcurl_recipe(tmp_path):
+    write_jsonl(tmp_path / "prose.jsonl", make_texts(50))
+    setup, *recipes = re.findall(
+        r"```sh\n(.*?)```", (PROJECT / "docs/grpcurl.md").read_text(), re.DOTALL
+    )
+    options = {"env": os.environ | {"TOKENREEL_TOKEN": "token"}}
+    with (
+        Service("builder", tmp_path / "root", "--allow", tmp_path, **options) as builder,
+        Service("serve", tmp_path / "root", **options) as data,
+    ):
+        setup = setup.replace("127.0.0.1:50051", data.address).replace(
+            "127.0.0.1:50052", builder.address
+        )
+        said = [
+            subprocess.check_output(["bash", "-ec", setup + recipe], text=True, **options)
+            for recipe in recipes
+        ]
+    built, listed, health, described, first, later, plan = said
+    assert "50 records read" in built
+    assert listed.count('"status": "complete"') == 3
+    assert '"SERVING"' in health
+    assert '"documents": "50"' in described
+    loader = tokenreel.Loader(tmp_path / "root/corpus", seq_len=16, global_batch_size=2)
+    assert [row["tokens"] for row in json.loads(first)["rows"]] == next(iter(loader))[
+        "input_ids"
+    ].tolist()
+    assert json.loads(first)["rows"][0]["text"]
+    loader.seek(epoch=3, offset=4)
+    assert [row["tokens"] for row in json.loads(later)["rows"]] == next(iter(loader))["input_ids"][
+        1:
+    ].tolist()
+    assert json.loads(plan)["plan"]["pins"][0]["name"] == "prose"
 
 
 def test_the_demo(tmp_path):

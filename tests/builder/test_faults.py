@@ -15,6 +15,7 @@ import tokenreel
 from tests.support import (
     TOKENREEL,
     Process,
+    children,
     content,
     faulty,
     jsonl,
@@ -125,11 +126,6 @@ def test_a_build_that_cannot_fit_on_a_real_small_disk_is_refused(tmp_path):
     assert "--tokens" in result.stderr
 
 
-def children(process):
-    found = subprocess.run(["pgrep", "-P", str(process.pid)], text=True, capture_output=True)
-    return list(map(int, found.stdout.split()))
-
-
 def test_dead_workers_are_replaced(clean, tmp_path):
     out = tmp_path / "out"
     with faulty(out, "slow", "link:1", *clean.command(out), **QUIET) as process:
@@ -194,3 +190,12 @@ def test_a_frozen_builder_that_wakes_after_a_takeover_damages_nothing(
         assert "was built from something else" in said
     else:
         assert (first.returncode, finished) == (0, content(clean.out))
+
+
+def test_a_forced_builder_that_waited_does_not_rebuild_what_the_first_just_made(clean, tmp_path):
+    out = tmp_path / "out"
+    command = *clean.command(out), "--force"
+    with frozen(out, "link:6", command) as first, Process(*TOKENREEL, *command, **QUIET) as second:
+        assert "takes over" in second.stderr.readline()
+        first.send_signal(signal.SIGCONT)
+        assert "is up to date" in second.communicate()[0]

@@ -69,6 +69,7 @@ FILES = {
     "frames.jsonl.zst": in_two(zstd.compress),
     "long-window.jsonl.zst": long_window(CLEAN),
     "streams.jsonl.xz": in_two(lzma.compress),
+    "padded.jsonl.xz": in_two(lambda data: lzma.compress(data) + bytes(4)),
     "streams.jsonl.bz2": in_two(bz2.compress),
     "really-gzip.jsonl": gzip.compress(CLEAN),
     "bom.jsonl": b"\xef\xbb\xbf" + CLEAN,
@@ -287,6 +288,8 @@ def test_a_broken_record_names_its_line_and_skip_continues_the_same_build(tmp_pa
         ),
         ("a.csv", b"text\none\ntwo, three\n", InputError, "line 3: it has 2 fields"),
         ("a.csv", b'text\n"one\ntwo\n', InputError, "line 2: the file is cut"),
+        ("a.jsonl", b'["id1", "hello"]\n["id2", "you"]\n', InputError, "more follows the array"),
+        ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', InputError, "CR alone"),
         ("a.jsonl.gz", b"", InputError, "cut or empty"),
         ("a.jsonl", b"", InputError, "no documents"),
         ("a.dat", CLEAN, UsageError, "--format"),
@@ -340,3 +343,29 @@ def test_a_huge_file_is_refused_without_reading_it_all(tmp_path):
             file.truncate(2**40)
         with pytest.raises(InputError, match="larger than 32 MiB"):
             build(tmp_path / name, tmp_path / "out", document=document)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress, lzma.compress, bz2.compress])
+def test_a_damaged_later_stream_is_not_the_end_of_the_file(tmp_path, compress):
+    whole = compress(CLEAN)
+    (tmp_path / "a.jsonl").write_bytes(whole + b"?" + whole[1:] + whole)
+    with pytest.raises(InputError, match="cut or damaged"):
+        build(tmp_path / "a.jsonl", tmp_path / "out", on_error="skip")
+
+
+def test_an_arrow_stream_cut_between_batches(tmp_path):
+    with pa.OSFile(str(tmp_path / "a.arrow"), "wb") as file:
+        rows = pa.table({"text": ["a", "b"]})
+        pa.ipc.new_stream(file, rows.schema).write_table(rows)
+    with pytest.raises(InputError, match="end-of-stream"):
+        build(tmp_path / "a.arrow", tmp_path / "out")
+
+
+def test_a_recursive_glob_survives_loops_and_reports_hidden_files(tmp_path, capsys):
+    for name in ("a/x.py", "b/c/y.py", "b/.z.py"):
+        write_jsonl(tmp_path / "in" / name, [name])
+    for name in "ab":
+        (tmp_path / "in" / name / "up").symlink_to("..")
+    build(tmp_path / "in/**/*.py", tmp_path / "out", format="json")
+    assert texts_of(tmp_path / "out") == ["a/x.py", "b/c/y.py"]
+    assert ".z.py" in capsys.readouterr().err

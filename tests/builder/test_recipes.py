@@ -297,3 +297,19 @@ def test_the_example_recipes_are_valid():
     recipes = {p.stem: load_recipe((), p, {})[0] for p in PROJECT.glob("examples/recipes/*.yaml")}
     assert recipes["fineweb-edu"].budgets()["fineweb-edu"]["train"] == 10**10
     assert recipes["code-mix"].sources["python"].fim.chunk_tokens == 2048
+
+
+def test_force_checks_the_first_record_before_it_deletes_anything(tmp_path, recipe):
+    make(recipe, tmp_path / "out")
+    before = content(tmp_path / "out")
+    with pytest.raises(tokenreel.InputError, match="Nothing was deleted"):
+        make(recipe, tmp_path / "out", force=True, text_key="body")
+    assert content(tmp_path / "out") == before
+
+
+def test_the_disk_forecast_keeps_to_the_budget_while_held_out_inputs_are_read(tmp_path):
+    with write_jsonl(tmp_path / "huge.jsonl", TEXTS["prose"]).open("ab") as file:
+        file.truncate(2**42)
+    given = write_jsonl(tmp_path / "given.jsonl", TEXTS["code"])
+    options = {"tokens": 1000, "validation_inputs": given, "unit_bytes": 512}
+    assert not build(tmp_path / "huge.jsonl", tmp_path / "out", **options).warnings

@@ -165,3 +165,14 @@ def test_it_reads_and_writes_only_where_it_is_allowed(places, tmp_path):
         assert [outcome(name) for name in ("../out", "/", ".builds", "")] == ["UsageError"] * 4
     assert sorted(path.name for path in root.iterdir()) == [".builds", "elsewhere"]
     assert list(secret.parent.iterdir()) == [secret]
+
+
+def test_a_boot_recipe_that_was_edited_in_mid_build_replaces_the_old_one(places):
+    root, inputs = places
+    with slow_service(root, inputs) as service, connect(service.address) as channel:
+        start(BuilderServiceStub(channel), "recipe", RECIPE | {"tokens": "15K"})
+        wait_until(lambda: tokens_in(root / "recipe"))
+    arguments = "builder", root, "--allow", inputs, "--recipe", inputs / "recipe.json"
+    with Service(*arguments) as service, connect(service.address) as channel:
+        assert watch(BuilderServiceStub(channel), "recipe")[-1].status == "complete"
+    assert texts_of(root / "recipe") == TEXTS

@@ -167,3 +167,12 @@ def test_the_old_library_is_called_slow_once(tmp_path):
         *["build", "a.jsonl", "--tokenizer", "words", "--eos", "none", "--out", "out"], cwd=tmp_path
     ).stderr
     assert said.count("more slowly than tokenizers 1.0") == tokenizers.__version__.startswith("0.")
+
+
+def test_fim_refuses_character_cuts_that_the_tokenizer_would_alter(tmp_path):
+    options = {"eos": "none", "tokenizer": word_tokenizer(tmp_path / "words")}
+    fim = {"prefix": "<s>", "middle": "</s>", "suffix": "c", "rate": 1, "min_characters": 0}
+    with pytest.raises(UsageError, match="cut: tokens"):
+        ids_of(tmp_path, **options, fim=fim)
+    [frame] = ids_of(tmp_path, **options, texts=["a b"], fim=fim | {"cut": "tokens"})
+    assert sorted(frame) == [1, 2, 3, 4, 5]

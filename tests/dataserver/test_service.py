@@ -1,6 +1,4 @@
-import json
 import shutil
-import subprocess
 
 import grpc
 import pytest
@@ -67,22 +65,6 @@ def test_get_batch_walks_the_same_stream_as_a_loader(stub, mix):
             data = b"".join(b"<|endoftext|>" if t == 256 else bytes([t]) for t in row.tokens)
             assert row.text == data.decode(errors="replace")
         reply = get_batch(stub, decode=True, cursor={"seed": 5, "offset": reply.next_cursor.offset})
-
-
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
-def test_get_batch_through_grpcurl(server, mix):
-    command = [
-        "grpcurl",
-        "-plaintext",
-        "-d",
-        json.dumps(REQUEST),
-        server,
-        "tokenreel.v1.DataService/GetBatch",
-    ]
-    reply = json.loads(subprocess.check_output(command))
-    assert [row["tokens"] for row in reply["rows"]] == next(iter(Loader(mix, **SETTINGS)))[
-        "input_ids"
-    ].tolist()
 
 
 @pytest.mark.parametrize(

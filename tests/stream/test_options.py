@@ -2,22 +2,29 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import tokenreel
 from tests.support import (
+    BIG,
     TOKENREEL,
     Process,
     Service,
     build,
+    children,
     make_texts,
+    marks,
     plainly,
     rows_of,
     run,
+    wait_until,
     write_jsonl,
 )
 from tokenreel import Loader, MismatchError, UsageError
@@ -277,3 +284,34 @@ def test_max_rows_fixes_a_subset_of_all_sources_whatever_the_seed(mix):
     assert sorted(
         row for alone in loaders[0].by_source().values() for row in rows_of(alone)
     ) == sorted(rows)
+
+
+def test_recipe_weights_are_not_dropped_silently_and_by_source_keeps_its_pins(tmp_path):
+    path, out = write_jsonl(tmp_path / "a.jsonl", make_texts(300)), tmp_path / "out"
+    build(path, out, weight=1, tokens="2K")
+    loader = Loader(out, **BASE, shuffle="none", max_rows=6)
+    build(path, out, weight=1)
+    assert rows_of(loader.by_source()["default"]) == rows_of(loader)
+    with pytest.raises(UsageError, match="the recipe has weights, but none for"):
+        Loader(out, **BASE, sources={"a": "default", "b": f"{out}:default"})
+
+
+def test_streams_flow_while_many_ranks_wait_for_an_index(root, mix, tmp_path):
+    """The processes that derive the index are frozen, so it takes as long as the test likes."""
+    build(write_jsonl(tmp_path / "a.jsonl", ["x"] * 30_000), tmp_path / "root" / "cold")
+    shutil.copytree(mix, tmp_path / "root" / "mix")
+    with Service("serve", tmp_path / "root") as server, ThreadPoolExecutor(16) as ranks:
+        other = Loader("mix", server=server.address, timeout=20, **BIG).forever()
+        expected = marks(Loader(mix, **BIG).forever(), 80)
+        assert marks(other, 1) == expected[:1]
+        options = BASE | {"server": server.address, "layout": "bestfit", "seq_len": 37}
+        opening = [ranks.submit(Loader, "cold", **options) for _ in range(16)]
+        [deriver] = wait_until(lambda: children(server))
+        os.kill(deriver, signal.SIGSTOP)
+        try:
+            assert marks(other, 79) == expected[1:]
+            assert children(server) == [deriver]
+            assert not any(future.done() for future in opening)
+        finally:
+            os.kill(deriver, signal.SIGCONT)
+        assert {future.result().epoch_rows for future in opening} == {-(-30_000 // 18)}

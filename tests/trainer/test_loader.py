@@ -314,3 +314,25 @@ def test_cuda_batches_equal_cpu_batches(mix):
     batches = list(Loader(mix, **BASE, device="cuda"))
     assert all(batch["input_ids"].is_cuda for batch in batches)
     assert plainly(batches) == plainly(Loader(mix, **BASE))
+
+
+def test_an_iterator_made_before_a_resume_follows_it(ten):
+    loader = ten()
+    batches = iter(loader)
+    next(batches)
+    loader.seek(epoch=2, offset=4)
+    assert [batch.step for batch in batches] == [7, 8]
+
+
+def test_the_summary_is_shown_when_logging_is_not_set_up(mix):
+    script = "import sys, tokenreel; next(iter(tokenreel.Loader(sys.argv[1], **eval(sys.argv[2]))))"
+    command = [sys.executable, "-c", script, mix, repr(BASE | {"device": "numpy"})]
+    assert "1 passes an epoch" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_it_warns_if_the_sources_run_out_before_the_schedule_does(mix, caplog):
+    schedule = [{"step": 20, "weights": {"prose": 1}}]
+    loader = Loader(mix, **BASE, on_exhausted="renormalize", weights={"tiny": 1}, schedule=schedule)
+    steps = len(list(loader.forever()))
+    assert loader.finished
+    assert f"after {steps} steps, before the weights of step 20 apply" in caplog.text

@@ -1,17 +1,20 @@
 """The reference trainer, alone and under torchrun."""
 
+import itertools
 import json
 import math
 import os
 import signal
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 import torch
 
-from tests.support import Process, run, wait_until
-from tokenreel import Loader
+from tests.support import Process, children, run, wait_until
+from tokenreel import Loader, UsageError
+from tokenreel.trainer.reference.checkpoint import RunFolder
 from tokenreel.trainer.reference.model import Model, Shape, token_losses
 
 SMALL = ["--dim", "16", "--layers", "1", "--heads", "2", "--seq-len", "32", "--device", "cpu"]
@@ -70,8 +73,7 @@ def test_two_ranks_killed_and_resumed_have_bit_identical_losses(server, tmp_path
 
     with train("killed") as process:
         wait_until(lambda: len(metrics(tmp_path / "killed")) > 17, 120)
-        ranks = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
-        for pid in (process.pid, *map(int, ranks)):
+        for pid in (process.pid, *children(process)):
             os.kill(pid, signal.SIGKILL)
     assert len(metrics(tmp_path / "killed")) < 150
     with train("killed") as process:
@@ -178,3 +180,34 @@ def test_a_documents_loss_in_a_packed_row_equals_its_loss_alone(mix, layout, shi
             torch.testing.assert_close(packed[where][:-1], alone, rtol=1e-4, atol=1e-4)
             leaks += not torch.allclose(leaky[where][:-1], alone, atol=1e-2)
     assert leaks > 2
+
+
+def test_validation_loss_is_the_mean_over_real_tokens_even_when_sources_run_out(mix, tmp_path):
+    run("train", mix, *SMALL, "--layout", "documents", "--on-exhausted", "stop", "--out", tmp_path)
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    model = Model(Shape(**saved["shape"])).requires_grad_(False)
+    model.load_state_dict(saved["model"])
+    losses = {}
+    options = {"seq_len": 32, "global_batch_size": 1, "layout": "documents", "pad_multiple": 1}
+    for batch in Loader(mix, split="validation", **options):
+        [row], [source] = batch["input_ids"], batch.sources
+        each = torch.nn.functional.cross_entropy(
+            model(row[None])[0, :-1], row[1:], reduction="none"
+        )
+        losses.setdefault(source, []).extend(each.tolist())
+    last = metrics(tmp_path)[-1]
+    assert last["validation_by_source"] == pytest.approx(
+        {name: fmean(v) for name, v in losses.items()}, rel=1e-5
+    )
+    assert last["validation_loss"] == pytest.approx(
+        fmean(itertools.chain(*losses.values())), rel=1e-5
+    )
+
+
+def test_a_run_folder_is_not_shared(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"accuracy": 0.9}\n')
+    folder = RunFolder(tmp_path, writes=True)
+    with pytest.raises(UsageError, match="another trainer"):
+        RunFolder(tmp_path, writes=True)
+    with pytest.raises(UsageError, match="another program's"):
+        folder.rewind(0)

@@ -1,6 +1,5 @@
 """The loader against servers that die, freeze and return."""
 
-import itertools
 import signal
 import subprocess
 import sys
@@ -8,18 +7,8 @@ import threading
 
 import pytest
 
-from tests.support import Process, Service, build, plainly, write_jsonl
+from tests.support import BIG, Process, Service, build, marks, plainly, write_jsonl
 from tokenreel import Loader, MismatchError, UnavailableError
-
-# Large steps, so that what is read ahead runs out after a few dozen.
-BIG = {"seq_len": 128, "global_batch_size": 2048, "epoch_end": "carry", "device": "numpy"}
-
-
-def marks(batches, count):
-    return [
-        (b.step, b.row_ids.tobytes(), b["input_ids"].sum())
-        for b in itertools.islice(batches, count)
-    ]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])

@@ -8,7 +8,7 @@ from tokenreel.errors import UsageError
 from tokenreel.wire.security import Tls
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
-_CLIENT_OPTIONS = [
+CLIENT_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # A frozen server is noticed within 7 s. Without ping_timeout_ms it would take a minute.
     ("grpc.keepalive_time_ms", 2000),
@@ -49,7 +49,7 @@ def split_address(address: str) -> tuple[str, int]:
 def connect(address: str, tls: Tls | None = None, name: str = "") -> grpc.Channel:
     """`name` is the host that the server's certificate must have, if not the address's own."""
     if not tls:
-        return grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
+        return grpc.insecure_channel(f"dns:///{address}", CLIENT_OPTIONS)
     named = [("grpc.ssl_target_name_override", name)] if name else []
     credentials = grpc.ssl_channel_credentials(*tls.read())
-    return grpc.secure_channel(f"dns:///{address}", credentials, [*_CLIENT_OPTIONS, *named])
+    return grpc.secure_channel(f"dns:///{address}", credentials, [*CLIENT_OPTIONS, *named])

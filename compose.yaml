@@ -1,0 +1,81 @@
+# A builder, two data servers and a trainer. docs/deploying.md lists the variables.
+name: tokenreel
+
+x-common: &common
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-health: &health
+  interval: 5s
+  timeout: 5s
+  retries: 3
+  start_period: 20s
+
+x-server: &server
+  <<: *common
+  build: {context: ., dockerfile: deploy/Dockerfile, target: server}
+  restart: unless-stopped
+  # Inside its container a server must listen on every address. That is harmless only while its
+  # port is published on loopback; otherwise, with no token, it refuses to start.
+  entrypoint:
+    - sh
+    - -c
+    - |
+      case "$$TOKENREEL_BIND" in 127.*) private=--insecure ;; esac
+      exec tokenreel serve /data --listen 0.0.0.0:50051 --metrics 0.0.0.0:9090 $$private
+  environment:
+    TOKENREEL_BIND: ${TOKENREEL_BIND:-127.0.0.1}
+    TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
+  volumes: ["data:/data:ro", "cache:/home/tokenreel/.cache"]
+  healthcheck:
+    <<: *health
+    test: [CMD, python, /opt/tokenreel/deploy/healthcheck.py, "50051"]
+
+services:
+  builder:
+    <<: *common
+    build: {context: ., dockerfile: deploy/Dockerfile, target: builder}
+    restart: unless-stopped
+    command: >-
+      builder /data --listen 0.0.0.0:50052 --metrics 0.0.0.0:9090 --insecure
+      --allow /inputs --allow hf:// --recipe /inputs/recipe.yaml --out ${TOKENREEL_DATASET:-demo}
+    environment:
+      TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
+      HF_TOKEN: ${HF_TOKEN:-}
+    ports: ["127.0.0.1:${TOKENREEL_BUILDER_PORT:-50052}:50052"]
+    volumes:
+      - data:/data
+      - ${TOKENREEL_CORPUS:-demo-corpus}:/inputs/corpus:ro
+      - ${TOKENREEL_RECIPE:-./deploy/recipe.yaml}:/inputs/recipe.yaml:ro
+    healthcheck:
+      <<: *health
+      test: [CMD, python, /opt/tokenreel/deploy/healthcheck.py, "50052"]
+
+  data-0:
+    <<: *server
+    ports: ["${TOKENREEL_BIND:-127.0.0.1}:${TOKENREEL_PORT_0:-50051}:50051"]
+
+  data-1:
+    <<: *server
+    ports: ["${TOKENREEL_BIND:-127.0.0.1}:${TOKENREEL_PORT_1:-50053}:50051"]
+
+  trainer:
+    <<: *common
+    build: {context: ., dockerfile: deploy/Dockerfile, target: trainer}
+    command: >-
+      train ${TOKENREEL_DATASET:-demo} --server data-0:50051,data-1:50051 --follow
+      --out /runs/${TOKENREEL_DATASET:-demo}
+      ${TOKENREEL_TRAIN_FLAGS:---max-steps 500 --checkpoint-every 25 --block-rows 1024}
+    environment:
+      TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
+    volumes: ["runs:/runs"]
+    depends_on:
+      data-0: {condition: service_healthy}
+      data-1: {condition: service_healthy}
+
+volumes:
+  data:
+  runs:
+  cache:
+  demo-corpus:

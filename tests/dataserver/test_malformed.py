@@ -1,0 +1,221 @@
+"""Whatever a request, a manifest or an index holds, the answer is a result or a clean error."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+
+import grpc
+import numpy as np
+import pytest
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message_factory import GetMessageClass
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokenreel
+from tests.support import Service, build, make_texts, write_jsonl
+from tokenreel import Loader, TokenreelError
+from tokenreel.store.verify import verify
+from tokenreel.v1 import builder_pb2 as builder_pb
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.v1.builder_pb2_grpc import BuilderServiceStub
+from tokenreel.v1.data_pb2_grpc import DataServiceStub
+from tokenreel.wire.channel import connect
+
+WORDS = [
+    "",
+    "mix",
+    "code",
+    "mix:tiny",
+    ":",
+    "..",
+    "a\0b",
+    "語" * 999,
+    "validation",
+    "documents",
+    "bestfit",
+    "drop",
+    "stop",
+    "block",
+]
+NUMBERS = [0, 1, 2, 7, 2**31, 2**32 - 1, 2**48, 2**63, 2**64 - 1]
+FLOATS = [0.0, 1.0, -1.0, 1e-320, 1e308, float("inf"), float("nan")]
+ODD = [None, True, -1, *NUMBERS, 2**70, 0.5, *WORDS[:7], [], [[]], {}, {"a": None}]
+
+
+def mutate(draw, message):
+    """Set one field, at any depth, to an awkward value of its type."""
+    field = draw(st.sampled_from(list(message.DESCRIPTOR.fields)))
+    value = getattr(message, field.name)
+
+    def scalar(of):
+        pools = {
+            FieldDescriptor.CPPTYPE_STRING: WORDS,
+            FieldDescriptor.CPPTYPE_BOOL: [True],
+            FieldDescriptor.CPPTYPE_DOUBLE: FLOATS,
+            FieldDescriptor.CPPTYPE_UINT32: NUMBERS[:6],
+        }
+        return draw(st.sampled_from(pools.get(of.cpp_type, NUMBERS)))
+
+    if hasattr(value, "keys"):
+        value[draw(st.sampled_from(WORDS))] = scalar(field.message_type.fields_by_name["value"])
+    elif hasattr(value, "add"):
+        mutate(draw, value[0] if value and draw(st.booleans()) else value.add())
+    elif field.message_type:
+        mutate(draw, value)
+    elif hasattr(value, "append"):
+        value[:1] = [scalar(field)]
+    else:
+        setattr(message, field.name, scalar(field))
+
+
+def answers_cleanly(stub, method, request):
+    try:
+        reply = getattr(stub, method.name)(request, timeout=60)
+        if method.server_streaming:
+            next(reply, None)
+            reply.cancel()
+    except grpc.RpcError as error:
+        named = dict(error.trailing_metadata()).get("tokenreel-error")
+        return named not in (None, "TokenreelError") or pytest.fail(f"{error.details()}\n{request}")
+    return True
+
+
+@pytest.fixture(scope="module")
+def stub(server):
+    with connect(server) as channel:
+        yield DataServiceStub(channel)
+
+
+@settings(max_examples=1200)
+@given(data=st.data())
+def test_data_requests(stub, data):
+    methods = [
+        m for m in pb.DESCRIPTOR.services_by_name["DataService"].methods if m.input_type.fields
+    ]
+    method = data.draw(st.sampled_from(methods + methods[2:]))
+    valid = {"dataset": "mix", "settings": {"seq_len": 8, "global_batch_size": 2}}
+    request = ParseDict(valid, GetMessageClass(method.input_type)(), ignore_unknown_fields=True)
+    if hasattr(request, "plan") and (method.server_streaming or data.draw(st.booleans())):
+        request.plan.CopyFrom(stub.ResolvePlan(ParseDict(valid, pb.ResolvePlanRequest())).plan)
+    inner = [getattr(request, f.name) for f, _ in request.ListFields() if f.message_type]
+    for _ in range(data.draw(st.integers(1, 3))):
+        mutate(data.draw, data.draw(st.sampled_from([request, *inner, *inner])))
+    assert answers_cleanly(stub, method, request)
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"seq_len": 2**24 + 1}, "16777216"),
+        ({"global_batch_size": 2**20 + 1}, "1048576"),
+        ({"weights": {str(i): 1 for i in range(10_001)}}, "10,000"),
+        ({"schedule": [{}] * 1000}, "1,000"),
+    ],
+    ids=["length", "rows", "sources", "phases"],
+)
+def test_limits_are_stated(stub, fields, limit):
+    asked = pb.Settings(**{"seq_len": 8, "global_batch_size": 2} | fields)
+    with pytest.raises(grpc.RpcError) as error:
+        stub.ResolvePlan(pb.ResolvePlanRequest(dataset="mix", settings=asked))
+    assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert limit in error.value.details()
+
+
+def mutate_json(draw, value):
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    key = draw(st.sampled_from(keys))
+    if value[key] and isinstance(value[key], dict | list) and draw(st.integers(0, 5)):
+        mutate_json(draw, value[key])
+    elif draw(st.integers(0, 5)):
+        value[key] = draw(st.sampled_from(ODD))
+    else:
+        del value[key]
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    top = tmp_path_factory.mktemp("malformed")
+    with (
+        Service("builder", top / "root", "--allow", top / "in") as service,
+        connect(service.address) as channel,
+    ):
+        yield BuilderServiceStub(channel)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_builder_requests(builder, data):
+    methods = builder_pb.DESCRIPTOR.services_by_name["BuilderService"].methods
+    method = data.draw(
+        st.sampled_from([m for m in methods if m.input_type.fields] + [methods[0]] * 6)
+    )
+    source = {"inputs": ["a.jsonl"], "weight": 1, "encoding": "utf-8", "fim": {"rate": 1}}
+    recipe = {
+        "tokenizer": "bytes",
+        "tokens": 9,
+        "validation": {"fraction": 0.1},
+        "sources": {"a": source},
+    }
+    mutate_json(data.draw, recipe)
+    valid = {"dataset": "out", "recipe": json.dumps(recipe)}
+    request = ParseDict(valid, GetMessageClass(method.input_type)(), ignore_unknown_fields=True)
+    if data.draw(st.booleans()):
+        mutate(data.draw, request)
+    assert answers_cleanly(builder, method, request)
+    with contextlib.suppress(grpc.RpcError):
+        *_, last = builder.WatchBuild(builder_pb.WatchBuildRequest(dataset="out"))
+        assert issubclass(
+            getattr(tokenreel, last.build.error_type or "BuildError", object), TokenreelError
+        ), last
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    top = tmp_path_factory.mktemp("small")
+    build(write_jsonl(top / "a.jsonl", make_texts(12)), top / "original", unit_bytes=256, weight=1)
+    return top
+
+
+def use_in_every_way(small, change):
+    shutil.rmtree(small / "copy", ignore_errors=True)
+    copy = shutil.copytree(small / "original", small / "copy")
+    [record] = (copy / "manifest").iterdir()
+    manifest = json.loads(record.read_text())
+    change(copy, manifest)
+    record.write_text(json.dumps(manifest))
+    with contextlib.suppress(TokenreelError):
+        verify(copy)
+    with contextlib.suppress(TokenreelError):
+        dataset = tokenreel.open_dataset(copy)
+        assert sum(map(len, dataset.documents())) == dataset.info.tokens
+        list(dataset.origins())
+    for layout in ("packed", "documents", "bestfit"):
+        options = {"seq_len": 8, "global_batch_size": 999, "document_mask": True, "device": "numpy"}
+        with contextlib.suppress(TokenreelError), Loader(copy, layout=layout, **options) as loader:
+            assert len(list(loader)) == 1
+
+
+@settings(max_examples=400)
+@given(data=st.data())
+def test_manifests(small, data):
+    use_in_every_way(small, lambda _, manifest: mutate_json(data.draw, manifest))
+
+
+@settings(max_examples=100)
+@given(
+    place=st.integers(0, 9),
+    end=st.integers(-3, 300) | st.sampled_from([-(2**63), 2**63 - 1]),
+    rehash=st.booleans(),
+)
+def test_document_ends(small, place, end, rehash):
+    def change(copy, manifest):
+        file = manifest["sources"]["default"]["splits"]["train"][0]["files"]["ends"]
+        ends = np.fromfile(copy / file["path"], "<i8")
+        ends[place % len(ends)] = end
+        ends.tofile(copy / file["path"])
+        file["sha256"] = hashlib.sha256(ends).hexdigest() if rehash else file["sha256"]
+
+    use_in_every_way(small, change)
