@@ -31,7 +31,7 @@ _MESSAGE_BYTES = (
 )  # a message costs about the same whatever its size, and each stream holds one
 # Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
 # indexing, so it has threads of its own and never holds up the streams that are under way.
-_READING_THREADS, _STARTING_THREADS = 8, 64
+_READING_THREADS, _STARTING_THREADS = 4, 64
 
 
 class DataService:

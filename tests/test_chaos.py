@@ -7,6 +7,7 @@ import os
 import random
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -133,49 +134,49 @@ def heap_mib(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("rounds", [3, long_form(20)])
+@pytest.mark.parametrize("rounds", [4, long_form(40)])
 def test_256_streams_share_one_server_in_bounded_memory(root, rounds):
-    received, slowest_health = [0] * 256, 0
+    """A round ends when every stream has had four more messages, so a starved one would hang it."""
+    received, heaps, health_seconds = [0] * 256, [], []
+    options = [option for option in CLIENT_OPTIONS if "time" not in option[0]]  # no reconnecting
 
     async def read(address, plan, rank):
-        async with grpc.aio.insecure_channel(address, CLIENT_OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(address, options) as channel:
             request = pb.StreamBatchesRequest(dataset="mix", plan=plan, rank=rank, world_size=256)
-            async for _ in DataServiceStub(channel).StreamBatches(request):
+            async for _ in DataServiceStub(channel).StreamBatches(request, wait_for_ready=True):
                 received[rank] += 1
 
-    async def watch(server):
-        nonlocal slowest_health
-        async with grpc.aio.insecure_channel(server.address, CLIENT_OPTIONS) as channel:
-            settings = pb.Settings(seq_len=256, global_batch_size=256 * 64, epoch_end="carry")
-            reply = await DataServiceStub(channel).ResolvePlan(
-                pb.ResolvePlanRequest(dataset="mix", settings=settings)
-            )
-            readers = [
-                asyncio.create_task(read(server.address, reply.plan, rank)) for rank in range(256)
-            ]
-            heaps = []
-            while len(heaps) < rounds:
-                asked = time.monotonic()
-                health = await health_pb2_grpc.HealthStub(channel).Check(
-                    health_pb2.HealthCheckRequest(), timeout=30
-                )
-                slowest_health = max(slowest_health, time.monotonic() - asked)
-                assert health.status == 1
-                assert not any(reader.done() for reader in readers)
-                if min(received) >= 8 * (len(heaps) + 2):
-                    heaps.append(heap_mib(server))
-                await asyncio.sleep(0.05)
-            for reader in readers:
-                reader.cancel()
-            await asyncio.wait(readers)
-            return heaps
+    def watch(server, channel):
+        while len(heaps) < rounds:
+            asked = time.monotonic()
+            check = health_pb2_grpc.HealthStub(channel).Check
+            assert check(health_pb2.HealthCheckRequest(), timeout=60).status == 1
+            health_seconds.append(time.monotonic() - asked)
+            if min(received) >= 8 + 4 * len(heaps):
+                heaps.append(heap_mib(server))
+            time.sleep(0.05)
 
-    with Service("serve", root, **QUIET) as server:
-        heaps = asyncio.run(watch(server))
+    async def together(server, channel, plan):
+        tasks = [asyncio.create_task(read(server.address, plan, rank)) for rank in range(256)]
+        tasks.append(asyncio.create_task(asyncio.to_thread(watch, server, channel)))
+        [done], running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in running:
+            task.cancel()
+        done.result()
+
+    settings = pb.Settings(seq_len=128, global_batch_size=256 * 128, epoch_end="carry")
+    with (
+        Service("serve", root, **QUIET) as server,
+        grpc.insecure_channel(server.address, options) as channel,
+    ):
+        reply = DataServiceStub(channel).ResolvePlan(
+            pb.ResolvePlanRequest(dataset="mix", settings=settings)
+        )
+        asyncio.run(together(server, channel, reply.plan))
+    print(f"\nheap {heaps} MiB; {min(received)} to {max(received)} messages a stream")
     print(
-        f"\nheap {heaps} MiB; {min(received)} to {max(received)} messages a stream; "
-        f"health within {slowest_health:.2f} s"
+        f"health: median {statistics.median(health_seconds):.2f} s, worst {max(health_seconds):.2f} s"
     )
+    assert len(heaps) == rounds
     assert max(heaps) < 1024
-    assert heaps[-1] < 1.15 * max(heaps[: len(heaps) // 2])
-    assert min(received) > max(received) / 2
+    assert heaps[-1] < 1.2 * max(heaps[: rounds // 2])

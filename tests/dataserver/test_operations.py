@@ -72,9 +72,8 @@ def test_reading_works_where_the_kernel_will_not_copy(mix, tmp_path, monkeypatch
         next(iter(loader))
 
 
-@pytest.mark.parametrize("kind", ["tokens", "ends"])
-def test_verify_sha256_checks_content_before_serving_it(mix, tmp_path, kind):
-    shard = min(shutil.copytree(mix, tmp_path / "hurt").glob(f"shards/prose/train*.{kind}"))
+def test_verify_sha256_checks_content_before_serving_it(mix, tmp_path):
+    shard = min(shutil.copytree(mix, tmp_path / "hurt").glob("shards/prose/train*.tokens"))
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
     with (
         Service("serve", tmp_path, "--verify", "sha256") as server,

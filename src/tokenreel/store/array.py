@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +26,24 @@ __all__ = [
 ]
 
 
-class ShardFiles(NamedTuple):
+@dataclass(eq=False, slots=True)
+class ShardFiles:
     tokens: TrackedFile
-    ends: TrackedFile
+    ends: TrackedFile  # small, so it is always hashed before its first use
     token_size: int
+    _ends_rise: bool = False
 
     def read_ends(self) -> Ints:
-        return self.ends.mapping().view(END)
+        ends = self.ends.mapping().view(END)
+        if not self._ends_rise:
+            last = self.tokens.size // self.token_size
+            if ends[0] <= 0 or ends[-1] != last or (ends[1:] <= ends[:-1]).any():
+                raise DataError(
+                    f"{self.ends.path} is wrong: its document ends do not rise to the shard's "
+                    f"length. {REPAIR}"
+                )
+            self._ends_rise = True
+        return ends
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +107,6 @@ class TokenArray:
         documents = np.empty_like(positions)
         for shard, where, local in by_shard(self.token_starts, positions):
             inside = self.shards[shard].read_ends().searchsorted(local, "right")
-            self._require(shard, inside.max() < self.shards[shard].ends.size // END.itemsize)
             documents[where] = self.document_starts[shard] + inside
         return documents
 
@@ -107,14 +117,7 @@ class TokenArray:
             ends, base = self.shards[shard].read_ends(), self.token_starts[shard]
             starts[where] = base + np.where(local > 0, ends[local - 1], 0)
             stops[where] = base + ends[local]
-            inside = (base <= starts[where]) & (stops[where] <= self.token_starts[shard + 1])
-            self._require(shard, (inside & (starts[where] < stops[where])).all())
         return starts, stops
-
-    def _require(self, shard: int, holds: object) -> None:
-        if not holds:
-            path = self.shards[shard].ends.path
-            raise DataError(f"{path} is damaged: its document ends do not rise. {REPAIR}")
 
 
 def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:

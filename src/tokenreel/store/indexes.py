@@ -20,7 +20,6 @@ import numpy as np
 from tokenreel.errors import DataError, UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.array import Ints, ShardFiles
-from tokenreel.store.files import REPAIR, check_content
 from tokenreel.store.mappings import Mapping
 from tokenreel.store.shard import END
 
@@ -96,11 +95,7 @@ def _rows(shard: ShardFiles, deriver: Deriver) -> int:
 
 
 def _derive(shard: ShardFiles, deriver: Deriver) -> Index:
-    check_content(shard.ends.path, shard.ends.sha256)
-    ends = shard.read_ends()
-    if (np.diff(ends, prepend=0) <= 0).any() or ends[-1] != shard.tokens.size // shard.token_size:
-        raise DataError(f"{shard.ends.path} is damaged: its document ends do not rise. {REPAIR}")
-    index = deriver.function(ends, deriver.width)
+    index = deriver.function(shard.read_ends(), deriver.width)
     table = index.table.astype(END).tobytes()
     fields = index.rows, len(index.table), zlib.crc32(table)
     path = _path(shard, deriver)

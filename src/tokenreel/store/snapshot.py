@@ -150,16 +150,20 @@ class Snapshot:
                 f"the manifest of {self.root} is damaged: a shard's counts do not match its "
                 f"files. {REPAIR}"
             )
-        tracked = {kind: self._track(file) for kind, file in files.items()}
+        tracked = {
+            kind: self._track(file, hash_first=kind == "ends") for kind, file in files.items()
+        }
         return ShardFiles(tracked["tokens"], tracked["ends"], width)
 
-    def _track(self, file: File) -> TrackedFile:
+    def _track(self, file: File, hash_first: bool = False) -> TrackedFile:
         key = f"{self.root}/{file.path}", file.size, file.sha256
         if self._trust.within:
             self._check_folder(os.path.dirname(key[0]))
             if os.path.islink(key[0]):
                 self._trust.check_inside(key[0])
-        return self._earlier.pop(key, None) or TrackedFile(*key, self._trust.hash_first)
+        return self._earlier.pop(key, None) or TrackedFile(
+            *key, hash_first or self._trust.hash_first
+        )
 
 
 def _sha256(text: str) -> str:

@@ -39,7 +39,7 @@ class TrackedFile:
         self._bad: _Stamp | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrackedFile, (self.path, self.size, self.sha256)
+        return TrackedFile, (self.path, self.size, self.sha256, self._good is None)
 
     def check(self) -> _Stamp:
         stamp = self._stamp()

@@ -9,10 +9,11 @@ import numpy as np
 
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
+from tokenreel.store.array import ShardFiles
 from tokenreel.store.files import REPAIR, check_content, check_size
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.records import read_head
-from tokenreel.store.shard import DTYPES, END, read_origins
+from tokenreel.store.shard import DTYPES, read_origins
 from tokenreel.store.snapshot import Snapshot
 
 _MOST_NAMED = 20
@@ -26,10 +27,10 @@ def verify(root: Path) -> Snapshot:
     snapshot = Snapshot(root, head)
     _check_all(
         [
-            partial(_check_shard, root, manifest, shard)
-            for source in manifest.sources.values()
-            for shards in source.splits.values()
-            for shard in shards
+            partial(_check_shard, root, manifest, shard, files)
+            for name, source in manifest.sources.items()
+            for split, shards in source.splits.items()
+            for shard, files in zip(shards, snapshot.split(name, split).array.shards, strict=True)
         ]
     )
     return snapshot
@@ -57,17 +58,15 @@ def _check_file(root: Path, file: File) -> None:
     check_content(path, file.sha256)
 
 
-def _check_shard(root: Path, manifest: Manifest, shard: Shard) -> None:
+def _check_shard(root: Path, manifest: Manifest, shard: Shard, files: ShardFiles) -> None:
     def require(holds: object, kind: str, otherwise: str) -> None:
         if not holds:
             raise DataError(f"{root / shard.files[kind].path} is wrong: {otherwise}. {REPAIR}")
 
     tokenizer = manifest.tokenizer
     tokens = np.memmap(root / shard.files["tokens"].path, DTYPES[manifest.dtype], "r")
-    ends = np.fromfile(root / shard.files["ends"].path, END)
+    ends = files.read_ends()
     starts = np.concatenate([[0], ends[:-1]])
-    rising = (starts < ends).all() and ends[-1] == shard.tokens
-    require(rising, "ends", "its document ends do not rise to the shard's length")
     require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
     if tokenizer.eos_id is not None:
         require((tokens[ends - 1] == tokenizer.eos_id).all(), "ends", "a document lacks its EOS")
