@@ -6,6 +6,10 @@ x-common: &common
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+x-after-servers: &after-servers
+  data-0: {condition: service_healthy}
+  data-1: {condition: service_healthy}
+
 x-health: &health
   interval: 5s
   timeout: 5s
@@ -16,14 +20,14 @@ x-server: &server
   <<: *common
   build: {context: ., dockerfile: deploy/Dockerfile, target: server}
   restart: unless-stopped
-  # Inside its container a server must listen on every address. That is harmless only while its
-  # port is published on loopback; otherwise, with no token, it refuses to start.
+  # Inside its container a server must listen on every address. With no token, that is allowed only
+  # while its port is published on loopback, which leaves it open to this host and this stack.
   entrypoint:
     - sh
     - -c
     - |
       case "$$TOKENREEL_BIND" in 127.*) private=--insecure ;; esac
-      exec tokenreel serve /data --listen 0.0.0.0:50051 --metrics 0.0.0.0:9090 $$private
+      exec tokenreel serve /data --listen 0.0.0.0:50051 --metrics 0.0.0.0:9090 --verify sha256 $$private
   environment:
     TOKENREEL_BIND: ${TOKENREEL_BIND:-127.0.0.1}
     TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
@@ -47,10 +51,11 @@ services:
     volumes:
       - data:/data
       - ${TOKENREEL_CORPUS:-demo-corpus}:/inputs/corpus:ro
-      - ${TOKENREEL_RECIPE:-./deploy/recipe.yaml}:/inputs/recipe.yaml:ro
+      - ${TOKENREEL_RECIPE:-./deploy/recipe${TOKENREEL_CORPUS:+-corpus}.yaml}:/inputs/recipe.yaml:ro
     healthcheck:
       <<: *health
       test: [CMD, python, /opt/tokenreel/deploy/healthcheck.py, "50052"]
+    depends_on: *after-servers  # so that it starts together with the trainer
 
   data-0:
     <<: *server
@@ -70,9 +75,7 @@ services:
     environment:
       TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
     volumes: ["runs:/runs"]
-    depends_on:
-      data-0: {condition: service_healthy}
-      data-1: {condition: service_healthy}
+    depends_on: *after-servers
 
 volumes:
   data:

@@ -1,8 +1,9 @@
 """The DataService handlers. They keep no state for a run, and read data off the event loop."""
 
 import asyncio
+import collections
 import contextlib
-import hashlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ _MESSAGE_BYTES = (
 # Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
 # indexing, so it has threads of its own and never holds up the streams that are under way.
 _READING_THREADS, _STARTING_THREADS = 4, 64
+_REMINDER_SECONDS = 2.5
 
 
 class DataService:
@@ -40,7 +42,10 @@ class DataService:
     def __init__(self, root: Root, hash_first: bool, max_streams: int, board: Board) -> None:
         self._root, self._board, self._streams = root, board, Streams(max_streams)
         self._catalog = Catalog(root.locate, Trust(root.path, hash_first))
-        self._reading = ThreadPoolExecutor(_READING_THREADS)
+        self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
+            lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
+        )
+        metrics.inherit(board.left_behind().get("metrics", []))
 
     def register(self, server: Any) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STARTING_THREADS))
@@ -48,8 +53,13 @@ class DataService:
         add_DataServiceServicer_to_server(handlers, server)
 
     async def background(self) -> None:
-        while self._board.shared:
-            self._board.post({"streams": self._streams.described(), "metrics": metrics.samples()})
+        for beat in itertools.count(1):
+            if self._board.shared:
+                self._board.post(
+                    {"streams": self._streams.described(), "metrics": metrics.samples()}
+                )
+            if beat % 20 == 0:
+                await asyncio.to_thread(self._catalog.forget_deleted)
             await asyncio.sleep(0.5)
 
     def metrics(self) -> Iterable[Metric]:
@@ -98,11 +108,8 @@ class DataService:
 
         check_name(request.dataset, "dataset")
         cursor, share = start_of(request, request.plan.settings.seed)
-        run = f"{request.dataset} {cursor.seed} {share.world_size}".encode()
         described = pb.Stream(
-            run=hashlib.sha256(
-                run + request.plan.SerializeToString(deterministic=True)
-            ).hexdigest()[:8],
+            run=request.run[:64],
             dataset=request.dataset,
             split=request.plan.settings.split[:16],
             peer=context.peer(),
@@ -110,15 +117,21 @@ class DataService:
             **share._asdict(),
         )
         loop, replies, threads = asyncio.get_running_loop(), each_reply(), None
-        with self._streams.metering(described) as meter:
+        with self._streams.slot(), self._streams.metering(described) as meter:
+            sent_at = 0.0
             while True:
-                started, said = time.perf_counter(), described.waiting
+                started, said = time.monotonic(), described.waiting
                 if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
                     return
-                meter.sending(reply, time.perf_counter() - started)
-                if not reply.waiting or reply.waiting != said:
+                meter.sending(reply, time.monotonic() - started)
+                if (
+                    not reply.waiting
+                    or reply.waiting != said
+                    or started > sent_at + _REMINDER_SECONDS
+                ):
+                    sent_at = started
                     await context.write(reply)  # waits for a slow client, and holds nobody else up
-                threads = None if reply.waiting else self._reading
+                threads = None if reply.waiting else self._reading[request.dataset]
                 if reply.waiting:
                     await asyncio.sleep(POLL_SECONDS)
 
@@ -126,12 +139,12 @@ class DataService:
         return await asyncio.to_thread(get_batch, self._catalog, request)
 
     async def ListRows(self, request: pb.ListRowsRequest, context: Any) -> None:
-        selector = await asyncio.to_thread(self._selector, request.dataset, request.plan)
-        blocks = epoch_rows(selector, request.epoch, _max_steps(request))
-        while block := await asyncio.to_thread(next, blocks, None):
-            await context.write(
-                pb.ListRowsResponse(sources=block[0].tolist(), ids=block[1].tolist())
-            )
+        with self._streams.slot():
+            selector = await asyncio.to_thread(self._selector, request.dataset, request.plan)
+            blocks = epoch_rows(selector, request.epoch, _max_steps(request))
+            while block := await asyncio.to_thread(next, blocks, None):
+                sources, ids = (column.tolist() for column in block)
+                await context.write(pb.ListRowsResponse(sources=sources, ids=ids))
 
     async def ListStreams(
         self, request: pb.ListStreamsRequest, context: Any

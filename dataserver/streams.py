@@ -65,13 +65,21 @@ class Streams:
     """Use it from the event loop alone."""
 
     def __init__(self, most: int) -> None:
-        self._most = most
+        self._most, self._taken = most, 0
         self._meters: set[Meter] = set()
 
     @contextlib.contextmanager
-    def metering(self, stream: pb.Stream) -> Iterator[Meter]:
-        if len(self._meters) >= self._most:
+    def slot(self) -> Iterator[None]:
+        if self._taken >= self._most:
             raise Busy(f"it has its limit of {self._most} streams; raise --max-streams")
+        self._taken += 1
+        try:
+            yield
+        finally:
+            self._taken -= 1
+
+    @contextlib.contextmanager
+    def metering(self, stream: pb.Stream) -> Iterator[Meter]:
         meter = Meter(stream)
         who = {key: getattr(stream, key) for key in ("run", "dataset", "rank", "peer")}
         self._meters.add(meter)

@@ -1,5 +1,6 @@
-# What `docker compose up` builds. `corpus` is TOKENREEL_CORPUS, or else Python's own library.
+# What `docker compose up` builds by default. `corpus` is Python's own library.
 tokenizer: bytes
 validation: 0.05
+unit_bytes: 256  # far too small for real use: it keeps this corpus building while training starts
 sources:
-  default: {inputs: [corpus]}
+  default: {inputs: [corpus], document: paragraph}

@@ -7,11 +7,11 @@ import os
 import random
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import grpc
 import pytest
@@ -136,7 +136,7 @@ def heap_mib(process):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("rounds", [4, long_form(40)])
 def test_256_streams_share_one_server_in_bounded_memory(root, rounds):
-    """A round ends when every stream has had four more messages, so a starved one would hang it."""
+    """A round ends when every stream has had four more messages, so none can be starved."""
     received, heaps, health_seconds = [0] * 256, [], []
     options = [option for option in CLIENT_OPTIONS if "time" not in option[0]]  # no reconnecting
 
@@ -174,9 +174,7 @@ def test_256_streams_share_one_server_in_bounded_memory(root, rounds):
         )
         asyncio.run(together(server, channel, reply.plan))
     print(f"\nheap {heaps} MiB; {min(received)} to {max(received)} messages a stream")
-    print(
-        f"health: median {statistics.median(health_seconds):.2f} s, worst {max(health_seconds):.2f} s"
-    )
+    print(f"health: median {median(health_seconds):.2f} s, worst {max(health_seconds):.2f} s")
     assert len(heaps) == rounds
     assert max(heaps) < 1024
     assert heaps[-1] < 1.2 * max(heaps[: rounds // 2])

@@ -1,6 +1,7 @@
 """Finds this process's rank, and makes sure that ranks do not read the same rows."""
 
 import os
+import socket
 import sys
 from typing import Any
 
@@ -55,6 +56,15 @@ def _launched_share() -> Share:
                 f"RANK=${number} and WORLD_SIZE=${count}."
             )
     return Share()
+
+
+def job_name(share: Share) -> str:
+    """What the ranks of one job have in common, as far as the environment tells."""
+    if share.world_size == 1:
+        return f"{socket.gethostname()} {os.getpid()}"
+    return " ".join(
+        os.environ.get(key, "") for key in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+    )
 
 
 def refuse_dataloader_worker() -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,12 +16,15 @@ from tokenreel.stream.chunks import Chunk, Request, Waiting
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.backends import Stop
+from tokenreel.trainer.ranks import job_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import digest
 from tokenreel.wire import messages
 from tokenreel.wire.replicas import Failure, Replicas, pauses
 from tokenreel.wire.security import Security
+
+_PATIENCE = 4  # seconds of waiting for a build on one replica
 
 
 class Remote:
@@ -36,6 +40,7 @@ class Remote:
     ) -> None:
         self._dataset, self._timeout = dataset, timeout
         self._replicas = Replicas(servers, DataServiceStub, security, rank)
+        self._plans: dict[str, pb.Plan] = {}  # each with the latest pins that it has read from
 
     def exists(self) -> bool:
         def call(stub: DataServiceStub, left: float) -> bool:
@@ -96,10 +101,11 @@ class Remote:
 
     def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
         """Goes round the replicas for as long as it takes. The loader decides when to give up."""
+        plan = self._plans.setdefault(digest(request.plan), messages.plan_message(request.plan))
         message = pb.StreamBatchesRequest(
             dataset=self._dataset,
-            plan=messages.plan_message(request.plan),
             max_steps=request.max_steps,
+            run=digest([job_name(request.share), self._dataset, request.plan])[:8],
             **request.share._asdict(),
         )
         cursor, wait = request.cursor, pauses()
@@ -107,22 +113,28 @@ class Remote:
             replicas, waiting = self._replicas.in_turn(), ""
             failures: list[Failure] = []
             for replica in replicas:
+                message.plan.CopyFrom(plan)
                 message.cursor.CopyFrom(messages.cursor_message(cursor))
                 call = self._replicas.stub(replica).StreamBatches(
                     message, metadata=self._replicas.metadata
                 )
                 stop.interrupt = call.cancel
                 try:
-                    for item in () if stop.is_set() else map(messages.read_chunk, call):
-                        if isinstance(item, Chunk):
+                    answered = time.monotonic()
+                    for reply in () if stop.is_set() else call:
+                        if reply.pins:
+                            del plan.pins[:]
+                            plan.pins.extend(reply.pins)
+                        while failures:
+                            self._replicas.pass_over(failures.pop())
+                        if isinstance(item := messages.read_chunk(reply), Chunk):
                             cursor, wait = item.cursors[-1], pauses()
                             self._replicas.succeeded(replica)
-                            while failures:
-                                self._replicas.pass_over(failures.pop())
-                        elif len(replicas) > 1:  # another's copy of the build may be further on
-                            waiting = item.reason
+                        elif len(replicas) > 1 and time.monotonic() > answered + _PATIENCE:
+                            waiting = item.reason  # another's copy of the build may be further on
                             break
                         yield item
+                        answered = time.monotonic() if isinstance(item, Chunk) else answered
                     else:
                         return
                 except grpc.RpcError as error:

@@ -219,3 +219,9 @@ def test_document_ends(small, place, end, rehash):
         file["sha256"] = hashlib.sha256(ends).hexdigest() if rehash else file["sha256"]
 
     use_in_every_way(small, change)
+
+
+def test_bytes_that_are_no_request(server):
+    with connect(server) as channel, pytest.raises(grpc.RpcError) as error:
+        channel.unary_unary("/tokenreel.v1.DataService/GetBatch")(b"\xff\xff")
+    assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT

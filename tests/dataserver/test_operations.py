@@ -28,9 +28,10 @@ def replace(path, data):
 
 
 def overwrite(path):
-    data = zeroed(path)
+    data, times = zeroed(path), path.stat()
     with path.open("r+b") as file:
         file.write(data)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 DAMAGE = {

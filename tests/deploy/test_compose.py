@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 
@@ -11,7 +12,8 @@ from tests.support import PROJECT, make_texts, wait_until, write_jsonl
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
-FLAGS = "--dim 32 --seq-len 128 --block-rows 256 --checkpoint-every 50 --log-every 50 --max-steps"
+FLAGS = "--dim 8 --layers 1 --heads 2 --seq-len 32 --global-batch-size 256 --block-rows 1024"
+FLAGS += " --learning-rate 0.02 --checkpoint-every 20 --log-every 20 --max-steps"
 # No ports are fixed, so that a running stack is left alone.
 BASE = {f"TOKENREEL_{name}": "0" for name in ("PORT_0", "PORT_1", "BUILDER_PORT")}
 
@@ -47,7 +49,7 @@ class Stack:
         def found():
             running, log = self.inspect("trainer")["State"]["Running"], self.log()
             assert running or text in log, log
-            return text in log
+            return text in log or time.sleep(0.5)
 
         wait_until(found, 600)
 
@@ -78,17 +80,16 @@ def stack():
 
 
 def test_it_trains_through_a_killed_server_and_a_restart(stack):
-    stack.variables["TOKENREEL_TRAIN_FLAGS"] = f"{FLAGS} 3000"
-    stack("up", "--detach", "trainer")
-    stack.wait_for("waiting up to")  # the trainer is ready before there is any data
+    stack.variables["TOKENREEL_TRAIN_FLAGS"] = f"{FLAGS} 900"
     stack("up", "--detach")
-    stack.wait_for("step 100 ")
+    stack.wait_for("step 20 ")
+    assert "following the build" in stack.log()
     docker("kill", stack.inspect("data-0")["Id"])
     stack.wait_for("no answer from data-0")
-    stack.wait_for("step 2400 ")  # past all that was read ahead
+    stack.wait_for("step 700 ")  # past all that was read ahead
     stack("restart")
-    stack.wait_for("finished after 3000 steps")
-    assert re.search(r"resumed at step 2\d\d0", stack.log())
+    stack.wait_for("finished after 900 steps")
+    assert re.search(r"resumed at step [678]\d0", stack.log())
 
     wait_until(lambda: not stack.inspect("trainer")["State"]["Running"])
     assert stack.inspect("trainer")["State"]["ExitCode"] == 0
@@ -103,7 +104,7 @@ def test_it_trains_through_a_killed_server_and_a_restart(stack):
         in stack("exec", "-T", "data-0", "python", "-c", "import torch", ok=False).stderr
     )
 
-    again = f"train demo --server data-1:50051 --follow --out /runs/again {FLAGS} 3000"
+    again = f"train demo --server data-1:50051 --follow --out /runs/again {FLAGS} 900"
     stack("run", "--rm", "--no-deps", "-T", "trainer", *again.split())
     losses = stack.losses("demo")
     assert losses == stack.losses("again")
@@ -149,6 +150,11 @@ def test_opening_the_servers_needs_a_token_and_a_corpus_can_be_given(stack, tmp_
         "needs a token"
         in docker(*train, ok=False, env=stack.variables | {"TOKENREEL_TOKEN": ""}).stderr
     )
+
+
+def test_a_corpus_alone_gets_a_recipe_of_its_own(stack):
+    stack.variables["TOKENREEL_CORPUS"] = "./docs"
+    assert "deploy/recipe-corpus.yaml" in stack("config").stdout
 
 
 def test_the_gpu_override_merges(stack):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -10,7 +11,7 @@ import time
 import pytest
 
 from tests.support import BIG, Service, build, free_port, marks, run, wait_until, write_jsonl
-from tokenreel import Loader, MismatchError, NotFoundError
+from tokenreel import Loader, MismatchError, NotFoundError, UnavailableError
 
 
 @contextlib.contextmanager
@@ -127,3 +128,15 @@ def test_a_paused_trainer_keeps_its_stream_and_holds_nobody_up(root, mix):
         assert (same_peer, sent < 30) == (peer, True)
         assert seen + marks(paused.forever(), 199) == expected
         assert streams()[0][0] == peer
+
+
+def test_a_follower_does_not_fail_over_to_other_text_with_the_same_names_sizes_and_times(tmp_path):
+    for name in "ab":
+        os.utime(write_jsonl(tmp_path / "in.jsonl", [name * 999]), (1, 1))
+        build(tmp_path / "in.jsonl", tmp_path / name / "out")
+    with replicas(tmp_path / "a", tmp_path / "b") as (servers, addresses):
+        batches = Loader("out", server=addresses, follow=True, timeout=2, **BIG).forever()
+        next(batches)
+        servers[0].kill()
+        with pytest.raises(UnavailableError, match="has changed"):
+            assert all(ord("b") not in batch["input_ids"] for batch in batches)

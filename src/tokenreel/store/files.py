@@ -53,7 +53,8 @@ def read_checked(root: Path, file: File) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
-    _compare(path, hashlib.sha256(data).hexdigest(), file.sha256)
+    if hashlib.sha256(data).hexdigest() != file.sha256:
+        raise damaged(path)
     return data
 
 
@@ -67,17 +68,16 @@ def check_size(path: str | Path, expected: int) -> os.stat_result:
     return stat
 
 
-def check_content(path: str | Path, sha256: str) -> None:
+def sha256_of(path: str | Path) -> str:
     try:
         with open(path, "rb") as stream:
-            _compare(path, hashlib.file_digest(stream, "sha256").hexdigest(), sha256)
+            return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def _compare(path: str | Path, found: str, recorded: str) -> None:
-    if found != recorded:
-        raise DataError(f"{path} is damaged: its sha256 is not the one recorded. {REPAIR}")
+def damaged(path: str | Path) -> DataError:
+    return DataError(f"{path} is damaged: its sha256 is not the one recorded. {REPAIR}")
 
 
 def unreadable(path: str | Path, error: OSError) -> DataError:

@@ -66,6 +66,7 @@ class Snapshot:
             shards = (shard for data in previous._splits.values() for shard in data.array.shards)
             files = (file for shard in shards for file in (shard.tokens, shard.ends))
             self._earlier = {(file.path, file.size, file.sha256): file for file in files}
+        self._hashing = trust._replace(hash_first=True)
         self._check_folder = functools.cache(trust.check_inside)
         self._track(self.manifest.tokenizer.file)
         nothing = TokenArray(DTYPES[self.manifest.dtype], [], starts_of([]), starts_of([]))
@@ -159,11 +160,8 @@ class Snapshot:
         key = f"{self.root}/{file.path}", file.size, file.sha256
         if self._trust.within:
             self._check_folder(os.path.dirname(key[0]))
-            if os.path.islink(key[0]):
-                self._trust.check_inside(key[0])
-        return self._earlier.pop(key, None) or TrackedFile(
-            *key, hash_first or self._trust.hash_first
-        )
+        trust = self._hashing if hash_first else self._trust
+        return self._earlier.pop(key, None) or TrackedFile(*key, trust)
 
 
 def _sha256(text: str) -> str:

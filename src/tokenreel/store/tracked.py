@@ -1,15 +1,16 @@
 """A shard's file, watched so that a cut, replaced or deleted one is never read as good."""
 
+import contextlib
 import os
 import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenreel.errors import DataError
-from tokenreel.store.files import REPAIR, check_content, check_size
+from tokenreel.store.files import check_size, damaged, sha256_of
 from tokenreel.store.mappings import Mapping, cached_mapping
 
-_Stamp = tuple[int, int]
+_Stamp = tuple[int, int, int]
 _hashing = [threading.Lock() for _ in range(64)]  # streams that want one file hash it once
 
 
@@ -28,29 +29,31 @@ class Trust(NamedTuple):
 
 
 class TrackedFile:
-    """Trusted as first seen. If its inode or time then changes, its sha256 decides."""
+    """Trusted as first seen. If its inode or times then change, its sha256 decides."""
 
-    __slots__ = ("_bad", "_good", "path", "sha256", "size")
+    __slots__ = ("_bad", "_good", "_trust", "path", "sha256", "size")
 
-    def __init__(self, path: str, size: int, sha256: str, hash_first: bool = False) -> None:
-        self.path, self.size, self.sha256 = path, size, sha256
+    def __init__(self, path: str, size: int, sha256: str, trust: Trust) -> None:
+        self.path, self.size, self.sha256, self._trust = path, size, sha256, trust
+        if trust.within and os.path.islink(path):
+            trust.check_inside(path)
         stamp = self._stamp()
-        self._good: _Stamp | None = None if hash_first else stamp
+        self._good: _Stamp | None = None if trust.hash_first else stamp
         self._bad: _Stamp | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TrackedFile, (self.path, self.size, self.sha256, self._good is None)
-
     def check(self) -> _Stamp:
-        stamp = self._stamp()
-        if stamp != self._good:
-            with _hashing[hash(self.path) % len(_hashing)]:
-                if stamp == self._bad:
-                    raise DataError(f"{self.path} is still damaged. {REPAIR}")
-                if stamp != self._good:
+        with contextlib.suppress(DataError):
+            if (stamp := self._stamp()) == self._good:
+                return stamp
+        self._trust.check_inside(self.path)
+        with _hashing[hash(self.path) % len(_hashing)]:
+            if (stamp := self._stamp()) not in (self._good, self._bad):
+                if sha256_of(self.path) == self.sha256:
+                    self._good = stamp
+                else:
                     self._bad = stamp
-                    check_content(self.path, self.sha256)
-                    self._good, self._bad = stamp, None
+        if stamp != self._good:
+            raise damaged(self.path)
         return stamp
 
     def mapping(self) -> Mapping:
@@ -64,4 +67,4 @@ class TrackedFile:
 
     def _stamp(self) -> _Stamp:
         stat = check_size(self.path, self.size)
-        return stat.st_ino, stat.st_mtime_ns
+        return stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns

@@ -10,7 +10,7 @@ import numpy as np
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
 from tokenreel.store.array import ShardFiles
-from tokenreel.store.files import REPAIR, check_content, check_size
+from tokenreel.store.files import REPAIR, check_size, damaged, sha256_of
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.records import read_head
 from tokenreel.store.shard import DTYPES, read_origins
@@ -55,7 +55,8 @@ def _check_all(checks: list[Callable[[], None]]) -> None:
 def _check_file(root: Path, file: File) -> None:
     path = root / file.path
     check_size(path, file.size)
-    check_content(path, file.sha256)
+    if sha256_of(path) != file.sha256:
+        raise damaged(path)
 
 
 def _check_shard(root: Path, manifest: Manifest, shard: Shard, files: ShardFiles) -> None:

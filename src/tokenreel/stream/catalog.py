@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.tracked import Trust
 
@@ -21,10 +22,19 @@ class Catalog:
         self._snapshots: dict[Path, Snapshot] = {}
         self._locks: dict[Path, threading.Lock] = {}
 
+    def forget_deleted(self) -> None:
+        """Let go of deleted datasets, whose mappings would keep their disk space in use."""
+        for root in list(self._snapshots):
+            if not os.path.isdir(root / "manifest"):
+                self._snapshots.pop(root, None)
+                cached_mapping.cache_clear()
+
     def open(self, name: str) -> Snapshot:
         """The dataset as it is now. When nothing has changed, this costs two system calls."""
         root = self._locate(name)
         with self._locks.setdefault(root, threading.Lock()):
             known = self._snapshots.get(root)
-            self._snapshots[root] = known.refreshed() if known else Snapshot.open(root, self._trust)
-            return self._snapshots[root]
+            self._snapshots[root] = snapshot = (
+                known.refreshed() if known else Snapshot.open(root, self._trust)
+            )
+            return snapshot

@@ -10,7 +10,7 @@ from tokenreel.errors import BuildError, UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints, TokenArray, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan import Pin, Plan
 from tokenreel.stream.readahead import Temperature
 from tokenreel.stream.selection import Selection, Selector, Share
 from tokenreel.stream.settings import Settings
@@ -38,6 +38,7 @@ class Chunk(NamedTuple):
     documents: Ints  # these three are for layout="documents"
     window_starts: Ints
     crop_offsets: Ints
+    pins: Sequence[Pin] = ()  # when following: the shards now relied on, if they have changed
 
 
 class Waiting(NamedTuple):
@@ -71,6 +72,7 @@ def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chu
     while True:
         selector = Selector(catalog, dataset, plan)
         plan, ordering = selector.plan, selector.ordering
+        news = plan.pins if request.plan.growing else ()
         stop = ordering.ready_steps if max_steps is None else min(ordering.ready_steps, max_steps)
         try:
             first = ordering.step_at(cursor)
@@ -79,7 +81,8 @@ def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chu
         if first is not None:
             for chunk in _chunks(selector, cursor.seed, range(first, stop), share, chunk_bytes):
                 cursor = chunk.cursors[-1]
-                yield chunk
+                yield chunk._replace(pins=news) if news else chunk
+                news = ()
             if not plan.growing or (max_steps is not None and max(first, stop) >= max_steps):
                 return
         while all(catalog.open(name or dataset) is s for name, s in selector.snapshots.items()):

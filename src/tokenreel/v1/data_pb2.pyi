@@ -698,6 +698,7 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     MAX_STEPS_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     rank: builtins.int
     """Of a step's n rows, rank r of W gets [n * r / W, n * (r + 1) / W)."""
@@ -705,6 +706,8 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     """1 if unset. INVALID_ARGUMENT unless it divides the global batch size."""
     max_steps: builtins.int
     """The stream ends before the step of this number."""
+    run: builtins.str
+    """A label that the ranks of one run share, for ListStreams."""
     @property
     def plan(self) -> global___Plan: ...
     @property
@@ -718,9 +721,10 @@ class StreamBatchesRequest(google.protobuf.message.Message):
         rank: builtins.int = ...,
         world_size: builtins.int = ...,
         max_steps: builtins.int | None = ...,
+        run: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "max_steps", b"max_steps", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "dataset", b"dataset", "max_steps", b"max_steps", "plan", b"plan", "rank", b"rank", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "dataset", b"dataset", "max_steps", b"max_steps", "plan", b"plan", "rank", b"rank", "run", b"run", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_steps", b"_max_steps"]) -> typing.Literal["max_steps"] | None: ...
 
 global___StreamBatchesRequest = StreamBatchesRequest
@@ -746,8 +750,9 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     DOCUMENTS_FIELD_NUMBER: builtins.int
     WINDOW_STARTS_FIELD_NUMBER: builtins.int
     CROP_OFFSETS_FIELD_NUMBER: builtins.int
+    PINS_FIELD_NUMBER: builtins.int
     waiting: builtins.str
-    """Set, alone, while the next step is not built yet."""
+    """Set, alone, every few seconds while the next step is not built yet."""
     first_step: builtins.int
     seed: builtins.int
     tokens: builtins.bytes
@@ -785,6 +790,12 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     def window_starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def crop_offsets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def pins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pin]:
+        """When following a build: the shards that the stream now relies on, whenever they have changed.
+        Put them in the plan when reconnecting, so that a server with other data refuses.
+        """
+
     def __init__(
         self,
         *,
@@ -803,8 +814,9 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         documents: collections.abc.Iterable[builtins.int] | None = ...,
         window_starts: collections.abc.Iterable[builtins.int] | None = ...,
         crop_offsets: collections.abc.Iterable[builtins.int] | None = ...,
+        pins: collections.abc.Iterable[global___Pin] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "ids", b"ids", "lengths", b"lengths", "offsets", b"offsets", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "ids", b"ids", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -1006,7 +1018,7 @@ class Stream(google.protobuf.message.Message):
     STEPS_PER_MESSAGE_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     run: builtins.str
-    """The same for all ranks with one dataset, plan, seed and world size."""
+    """The label from the request."""
     dataset: builtins.str
     split: builtins.str
     rank: builtins.int

@@ -1,6 +1,5 @@
 """Lets the processes that share a port see each other's streams and metrics."""
 
-import contextlib
 import fcntl
 import os
 import threading
@@ -32,13 +31,20 @@ class Board:
                 fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
     def others(self) -> list[Any]:
-        posts = []
-        for index, descriptor in enumerate(self._descriptors):
-            if index != self._own:
-                with self._lock:
-                    fcntl.lockf(descriptor, fcntl.LOCK_SH)
-                    data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
-                    fcntl.lockf(descriptor, fcntl.LOCK_UN)
-                with contextlib.suppress(msgspec.DecodeError):  # it is starting, or was killed
-                    posts.append(msgspec.msgpack.decode(data))
-        return posts
+        posts = (self._read(i) for i in range(len(self._descriptors)) if i != self._own)
+        return [post for post in posts if post]
+
+    def left_behind(self) -> Any:
+        """The last post of the process that this one replaces."""
+        return self._read(self._own) if self.shared else {}
+
+    def _read(self, index: int) -> Any:
+        descriptor = self._descriptors[index]
+        with self._lock:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH)
+            data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)
+        try:
+            return msgspec.msgpack.decode(data)
+        except msgspec.DecodeError:  # it is starting, or was killed as it wrote
+            return {}

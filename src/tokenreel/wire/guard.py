@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from tokenreel.errors import TokenreelError
+from tokenreel.errors import TokenreelError, UsageError
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event, log
 from tokenreel.wire.security import Security
@@ -33,22 +34,30 @@ class Guard(grpc.aio.ServerInterceptor):
             dict(details.invocation_metadata or ()).get("authorization", "")
         )
 
+        def parsed(data: bytes) -> Any:
+            """Only once the token has been checked."""
+            try:
+                return handler.request_deserializer(data)
+            except DecodeError:
+                raise UsageError(
+                    f"this is not a {method} request. Check the client's proto."
+                ) from None
+
         async def unary(request: Any, context: Any) -> Any:
             started = time.perf_counter()
             async with _call(method, context, admitted):
-                reply = await handler.unary_unary(request, context)
+                reply = await handler.unary_unary(parsed(request), context)
             metrics.call_seconds.labels(method).observe(time.perf_counter() - started)
             return reply
 
         async def streaming(request: Any, context: Any) -> None:
             async with _call(method, context, admitted):
-                await handler.unary_stream(request, context)
+                await handler.unary_stream(parsed(request), context)
 
         wrapped = (
             {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
         )
-        parse = handler.request_deserializer if admitted else None  # a stranger's bytes stay unread
-        return handler._replace(**wrapped, request_deserializer=parse)
+        return handler._replace(**wrapped, request_deserializer=None)
 
 
 @contextlib.asynccontextmanager

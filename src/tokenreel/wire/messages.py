@@ -114,6 +114,7 @@ def chunk_message(chunk: Chunk | Waiting) -> pb.StreamBatchesResponse:
         step_rows=chunk.step_rows,
         tokens=chunk.tokens.tobytes(),
         token_size=chunk.tokens.itemsize,
+        pins=plain(chunk.pins),
         **{name: getattr(chunk, name).tolist() for name in _ROW_ARRAYS},
     )
 
@@ -127,6 +128,7 @@ def read_chunk(message: pb.StreamBatchesResponse) -> Chunk | Waiting:
         cursors=[Cursor(seed, epoch, offset) for epoch, offset in places],
         step_rows=message.step_rows[:],
         tokens=np.frombuffer(message.tokens, f"<u{message.token_size}"),
+        pins=(),  # the client hands them back as they came
         **{name: integers(getattr(message, name)) for name in _ROW_ARRAYS},
     )
 

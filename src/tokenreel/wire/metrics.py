@@ -1,6 +1,7 @@
 """Prometheus metrics: those that both services have, and the HTTP endpoint."""
 
 import contextlib
+import itertools
 import socket
 import socketserver
 import threading
@@ -28,26 +29,35 @@ call_seconds = Histogram(
 )
 
 
-def samples() -> list[tuple[str, str, dict[str, str], float]]:
-    """This process's counts, as (family, name, labels, value)."""
-    return [
+_Sample = tuple[str, str, dict[str, str], float]  # family, name, labels, value
+_inherited: list[_Sample] = []
+
+
+def inherit(earlier: Iterable[_Sample]) -> None:
+    """Carry on from a dead process's counts, since a total that falls reads as a restart."""
+    gauges = {family.name for family in counted.collect() if family.type == "gauge"}
+    _inherited[:] = (sample for sample in earlier if sample[0] not in gauges)
+
+
+def samples(others: Iterable[Iterable[_Sample]] = ()) -> list[_Sample]:
+    """This process's counts, plus other processes'."""
+    own = (
         (family.name, sample.name, sample.labels, sample.value)
         for family in counted.collect()
         for sample in family.samples
         if not sample.name.endswith("_created")
-    ]
-
-
-def added_up(others: Iterable[Any]) -> list[Metric]:
-    """This process's counts, plus other processes' `samples`."""
+    )
     totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
-    for process in (samples(), *others):
-        for family, name, labels, value in process:
-            key = family, name, tuple(labels.items())
-            totals[key] = totals.get(key, 0) + value
+    for family, name, labels, value in itertools.chain(own, _inherited, *others):
+        key = family, name, tuple(labels.items())
+        totals[key] = totals.get(key, 0) + value
+    return [(family, name, dict(labels), value) for (family, name, labels), value in totals.items()]
+
+
+def added_up(others: Iterable[Iterable[_Sample]]) -> list[Metric]:
     families = {f.name: Metric(f.name, f.documentation, f.type) for f in counted.collect()}
-    for (family, name, pairs), value in totals.items():
-        families[family].add_sample(name, dict(pairs), value)
+    for family, name, labels, value in samples(others):
+        families[family].add_sample(name, labels, value)
     return list(families.values())
 
 

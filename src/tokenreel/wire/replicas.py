@@ -118,7 +118,7 @@ class Replicas(Generic[Stub]):
     def _answers(
         self, call: Callable[[Stub, float], T], timeout: float, everyone: bool
     ) -> dict[Replica, T]:
-        deadline, wait = time.monotonic() + timeout, pauses()
+        deadline, wait, first_round = time.monotonic() + timeout, pauses(), True
 
         def attempt(replica: Replica) -> T | Failure:
             try:
@@ -130,6 +130,9 @@ class Replicas(Generic[Stub]):
 
         while True:
             replicas = self.listed() if everyone else self.in_turn()
+            fit = [replica for replica in replicas if replica not in self._unfit]
+            hurried = first_round and everyone and 0 < len(fit) < len(replicas)
+            replicas, first_round = fit if hurried else replicas, False  # a frozen one takes 4 s
             answers, failures = {}, []
             with ThreadPoolExecutor(min(len(replicas), 32)) as threads:
                 each = threads.map if everyone and len(replicas) > 1 else map
@@ -146,6 +149,8 @@ class Replicas(Generic[Stub]):
                 for replica in answers:
                     self.succeeded(replica)
                 return answers
+            if hurried:
+                continue
             reason, pause = self.conclude(failures), next(wait)
             if time.monotonic() + pause >= deadline:
                 raise UnavailableError(
