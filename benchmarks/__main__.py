@@ -1,4 +1,5 @@
 import argparse
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ parser.add_argument("corpus", nargs="?", type=Path, help="a folder of JSON Lines
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=_SECTIONS)
 arguments = parser.parse_args()
+logging.getLogger("tokenreel").setLevel(logging.ERROR)
 rounds = arguments.rounds
 
 corpus = arguments.corpus or _OWN_CORPUS

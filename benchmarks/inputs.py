@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import os
 import re
 import resource
 import shutil
@@ -41,6 +42,7 @@ def bench_inputs(corpus: Path, tokenizer: Path, scratch: Path) -> None:
 def _build(inputs: Path, tokenizer: Path, out: Path) -> tuple[float, float, int]:
     """Seconds, CPU seconds, and the peak kB of the builder and its workers together."""
     shutil.rmtree(out, ignore_errors=True)
+    os.sync()  # or the build's own fsync would wait for the inputs just written
     command = [
         sys.executable,
         "-m",

@@ -15,6 +15,7 @@ from tokenreel.dataserver.readable import get_batch, start_of
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError
+from tokenreel.store.mappings import keep_freed_memory
 from tokenreel.store.tracked import Trust
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import POLL_SECONDS, Request, stream
@@ -27,9 +28,8 @@ from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.board import Board
 
-_MESSAGE_BYTES = (
-    2**19
-)  # a message costs about the same whatever its size, and each stream holds one
+# A message has a large fixed cost, but each stream holds a few, so a busy server halves them.
+_MESSAGE_BYTES, _MANY_STREAMS = 2**20, 32
 # Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
 # indexing, so it has threads of its own and never holds up the streams that are under way.
 _READING_THREADS, _STARTING_THREADS = 4, 64
@@ -40,6 +40,7 @@ class DataService:
     name = pb.DESCRIPTOR.services_by_name["DataService"].full_name
 
     def __init__(self, root: Root, hash_first: bool, max_streams: int, board: Board) -> None:
+        keep_freed_memory()
         self._root, self._board, self._streams = root, board, Streams(max_streams)
         self._catalog = Catalog(root.locate, Trust(root.path, hash_first))
         self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
@@ -104,9 +105,10 @@ class DataService:
         def each_reply() -> Iterator[pb.StreamBatchesResponse]:
             plan = messages.read_plan(request.plan)
             wanted = Request(request.dataset, plan, cursor, share, _max_steps(request))
-            yield from map(messages.chunk_message, stream(self._catalog, wanted, _MESSAGE_BYTES))
+            yield from map(messages.chunk_message, stream(self._catalog, wanted, size))
 
         check_name(request.dataset, "dataset")
+        size = _MESSAGE_BYTES // (1 if len(self._streams) < _MANY_STREAMS else 2)
         cursor, share = start_of(request, request.plan.settings.seed)
         described = pb.Stream(
             run=request.run[:64],

@@ -91,5 +91,8 @@ class Streams:
             self._meters.remove(meter)
             event("stream closed", **who, step=stream.step, tokens=meter.tokens)
 
+    def __len__(self) -> int:
+        return self._taken
+
     def described(self) -> list[bytes]:
         return [meter.described() for meter in self._meters]

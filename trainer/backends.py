@@ -15,7 +15,8 @@ from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import Settings
 
-_CHUNK_BYTES = 2**20
+# Large, so that the reading thread seldom takes the interpreter from the training loop.
+_CHUNK_BYTES = 2**23
 
 
 class Stop(threading.Event):
@@ -30,8 +31,6 @@ class Stop(threading.Event):
 
 
 class Backend(Protocol):
-    local: bool  # reading is this process's own work, not a wait for another's
-
     def exists(self) -> bool: ...
 
     def describe(self, plan: Plan) -> Info: ...
@@ -51,8 +50,6 @@ class Backend(Protocol):
 
 
 class Embedded:
-    local = True
-
     def __init__(self, dataset: str) -> None:
         self._dataset, self._catalog = dataset, Catalog()
 

@@ -28,8 +28,6 @@ _PATIENCE = 4  # seconds of waiting for a build on one replica
 
 
 class Remote:
-    local = False
-
     def __init__(
         self,
         dataset: str,

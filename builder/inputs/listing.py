@@ -51,6 +51,7 @@ class Listing:
             pinned,
         )
         check_places(recipe, base, access)
+        self._real: dict[str, str] = {}  # saves resolving each file of a folder already resolved
         self.revisions: dict[str, str] = {}
         self.beside_records: list[str] = []  # text files that may be there by accident
         self.passed_over: dict[str, list[str]] = {}  # by reason
@@ -165,6 +166,7 @@ class Listing:
             elif entry.name.startswith(".") or entry.name in ("__pycache__", "__MACOSX"):
                 self._pass("hidden", child)
             elif entry.is_file(follow_symlinks=False):
+                self._real[child] = entry.path
                 yield child
             else:
                 yield from self._walk(child, split, seen)
@@ -204,7 +206,7 @@ class Listing:
                 yield name, format
 
     def _input(self, name: str, format: str) -> Input:
-        real = self._access.local(self._base / name, name)
+        real = self._real.pop(name, None) or self._access.local(self._base / name, name)
         name = os.fsencode(name).decode(errors="backslashreplace")
         try:
             info = os.stat(real)

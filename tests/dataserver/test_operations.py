@@ -106,7 +106,7 @@ def test_metrics_logs_and_status_cover_every_worker(root, tmp_path, workers):
         expected = {
             ("tokenreel_tokens_served_total", "mix"): 18 * 2048 * 128,
             ("tokenreel_bytes_served_total", "mix"): 18 * 2048 * 256,
-            ("tokenreel_read_seconds_count",): 18,
+            ("tokenreel_read_seconds_count",): 12,
             ("tokenreel_streams",): 0,
             ("tokenreel_calls_total", "NOT_FOUND", "ResolvePlan"): 1,
             ("tokenreel_call_seconds_count", "DescribeDataset"): 6,

@@ -125,7 +125,7 @@ def test_a_paused_trainer_keeps_its_stream_and_holds_nobody_up(root, mix):
             expected = marks(other.forever(), 200)
         wait_until(lambda: time.monotonic() > resume_at)
         [(same_peer, sent)] = streams()
-        assert (same_peer, sent < 30) == (peer, True)
+        assert (same_peer, sent < 45) == (peer, True)
         assert seen + marks(paused.forever(), 199) == expected
         assert streams()[0][0] == peer
 

@@ -104,6 +104,14 @@ def gather_is_safe() -> bool:
     return bool(_copy)
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse message-sized blocks. Faulting each in afresh takes a third of the time."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 64 * 2**20)
+        mallopt(mmap_threshold, 16 * 2**20)
+
+
 def will_need(addresses: Ints, sizes: Ints) -> None:
     """Have the kernel start reading spans of mapped memory, and return without waiting."""
     order = np.argsort(addresses)

@@ -1,6 +1,5 @@
 """A shard's file, watched so that a cut, replaced or deleted one is never read as good."""
 
-import contextlib
 import os
 import threading
 from pathlib import Path
@@ -42,9 +41,13 @@ class TrackedFile:
         self._bad: _Stamp | None = None
 
     def check(self) -> _Stamp:
-        with contextlib.suppress(DataError):
-            if (stamp := self._stamp()) == self._good:
+        try:  # once for each file in each chunk, so it is kept short
+            stat = os.stat(self.path)
+            stamp = stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+            if stamp == self._good and stat.st_size == self.size:
                 return stamp
+        except OSError:
+            pass
         self._trust.check_inside(self.path)
         with _hashing[hash(self.path) % len(_hashing)]:
             if (stamp := self._stamp()) not in (self._good, self._bad):

@@ -109,7 +109,9 @@ def _chunks(
     rows = settings.global_batch_size // share.world_size
     step_bytes = rows * settings.width * selector.array.dtype.itemsize
     per_chunk = min(max(chunk_bytes // step_bytes, 1), _CHUNK_STEPS)
-    most = per_chunk * min(max(_SELECTION_ROWS // (per_chunk * rows), 1), 64)
+    most = per_chunk * min(
+        max(max(_SELECTION_ROWS, chunk_bytes // 256) // (per_chunk * rows), 1), 64
+    )
     count, temperature = 1, Temperature()
     while steps:
         selection = selector.select(seed, steps[:count], share)

@@ -731,7 +731,7 @@ global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps, about 512 KiB at a time. The first message has one step."""
+    """One rank's rows for consecutive steps, up to about 1 MiB at a time. The first message has one step."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1001,7 +1001,7 @@ global___ListStreamsResponse = ListStreamsResponse
 
 @typing.final
 class Stream(google.protobuf.message.Message):
-    """One rank's stream. Sending runs ahead of training by up to about 8 MiB."""
+    """One rank's stream. Sending runs ahead of training by up to about 16 MiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
