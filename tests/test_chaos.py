@@ -99,7 +99,7 @@ def test_eight_trainers_and_two_replicas_through_kills_freezes_and_restarts(
                     )
             rng.choice(trainers).advance(20)
         for trainer in trainers:
-            trainer.advance(200)  # past all that was read ahead
+            trainer.advance(300)  # past all that was read ahead
         print(
             f"\n{faults} faults; steps and longest wait of each rank:",
             [t.check(mix) for t in trainers],
