@@ -28,7 +28,7 @@ from tokenreel.store.writer import Superseded, Writer, foreign_files
 from tokenreel.values import digest, listed
 
 _SLOW_LIBRARY = (
-    "{} is installed, which encodes about 25 times more slowly than tokenizers 1.0. transformers "
+    "{} is installed, which encodes about 30 times more slowly than tokenizers 1.0. transformers "
     "requires it, so for speed, build in an environment of its own: pip install '.[build]'"
 )
 
