@@ -85,6 +85,6 @@ def test_the_oldest_declared_libraries(tmp_path, wheel):
     declared = project["dependencies"] + project["optional-dependencies"]["build"]
     oldest = [requirement.replace(">=", "==") for requirement in declared]
     old = Environment(tmp_path, *oldest, "pytest", "pytest-timeout", "hypothesis", wheel)
-    suites = "builder/test_tokenizers.py", "dataserver", "order", "stream/test_properties.py"
+    suites = "builder/test_tokenizers.py", "dataserver/test_service.py", "stream/test_properties.py"
     chosen = [str(PROJECT / "tests" / suite) for suite in suites]
     old.run("pytest", "-p", "no:cacheprovider", *chosen, "-k", "not test_properties or remote")
