@@ -27,7 +27,7 @@ x-server: &server
     - -c
     - |
       case "$$TOKENREEL_BIND" in 127.*) private=--insecure ;; esac
-      exec tokenreel serve /data --listen 0.0.0.0:50051 --metrics 0.0.0.0:9090 --verify sha256 $$private
+      exec tokenreel serve /data --listen 0.0.0.0:50051 --http 0.0.0.0:9090 --verify sha256 $$private
   environment:
     TOKENREEL_BIND: ${TOKENREEL_BIND:-127.0.0.1}
     TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
@@ -42,7 +42,7 @@ services:
     build: {context: ., dockerfile: deploy/Dockerfile, target: builder}
     restart: unless-stopped
     command: >-
-      builder /data --listen 0.0.0.0:50052 --metrics 0.0.0.0:9090 --insecure
+      builder /data --listen 0.0.0.0:50052 --http 0.0.0.0:9090 --insecure
       --allow /inputs --allow hf:// --recipe /inputs/recipe.yaml --out ${TOKENREEL_DATASET:-demo}
     environment:
       TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}

@@ -1,6 +1,5 @@
 """The builder service's queue. It is kept on disk, so builds outlive the service."""
 
-import os
 import threading
 import time
 from pathlib import Path
@@ -23,7 +22,7 @@ from tokenreel.errors import (
     TokenreelError,
     UsageError,
 )
-from tokenreel.store.files import sync
+from tokenreel.store.files import replacing
 from tokenreel.values import Value, check_name, printable, suggest
 from tokenreel.wire.logs import event, log
 
@@ -177,20 +176,14 @@ class Jobs:
         )
         try:
             self._put(entry)
-        except (
-            TokenreelError
-        ):  # a full disk must not stop the queue; a restart tries the build again
+        except TokenreelError:  # a full disk must not stop the queue
             self._entries[entry.dataset] = entry
 
     def _put(self, entry: Entry) -> None:
         path = self._folder / f"{entry.dataset}.json"
         try:
-            with path.with_suffix(".part").open("wb") as file:
+            with replacing(path) as file:
                 file.write(msgspec.json.encode(entry))
-                file.flush()
-                os.fsync(file.fileno())
-            path.with_suffix(".part").replace(path)
-            sync(self._folder)
         except OSError as error:
             raise BuildError(f"cannot write {path}: {error.strerror}. Put that right.") from None
         self._entries[entry.dataset] = entry

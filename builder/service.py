@@ -13,6 +13,7 @@ from tokenreel.v1 import builder_pb2 as pb
 from tokenreel.v1.builder_pb2_grpc import add_BuilderServiceServicer_to_server
 from tokenreel.values import parse_mapping, plain
 from tokenreel.wire import metrics
+from tokenreel.wire.http import Reply
 
 _WATCH_SECONDS = 0.1
 _LONGEST_RECIPE = 2**22
@@ -30,6 +31,9 @@ class BuilderService:
 
     async def background(self) -> None:
         self._jobs.begin()
+
+    def page(self, path: str, query: dict[str, str]) -> Reply:
+        return Reply("Ask for /metrics. A data server has the web page.", 404)
 
     def metrics(self) -> Iterable[Metric]:
         yield from metrics.added_up([])

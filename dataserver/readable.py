@@ -1,4 +1,6 @@
-"""GetBatch: one step as numbers and text, for people."""
+"""The calls that are for people: GetBatch, and the questions about a plan."""
+
+from typing import Any
 
 import numpy as np
 
@@ -7,13 +9,16 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.tokenizer import load_tokenizer
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import Request, Waiting, stream
+from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.resolve import resolve
-from tokenreel.stream.selection import Share
+from tokenreel.stream.selection import Selector, Share
 from tokenreel.v1 import data_pb2 as pb
+from tokenreel.values import printable
 from tokenreel.wire import messages
 
 # So that the reply fits a client's usual 4 MiB limit. A row's other fields count as tokens.
 _MOST_TOKENS, _ROW_COST = 2**18, 16
+_BY_REQUEST = {f"{question.rpc}Request": question for question in QUESTIONS.values()}
 
 
 def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
@@ -43,11 +48,34 @@ def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchRespo
                 source=plan.pins[source].name,
                 id=row_id,
                 tokens=row,
-                text=decode(row) if decode else "",
+                text=printable(decode(row)) if decode else "",
             )
             for source, row_id, row in zip(chunk.sources, chunk.ids.tolist(), rows, strict=True)
         ],
     )
+
+
+def answer(catalog: Catalog, request: Any) -> Any:
+    """Any of `QUESTIONS`, about a plan or about a new run with some settings."""
+    question = _BY_REQUEST[request.DESCRIPTOR.name]
+    if request.HasField("plan"):
+        plan = messages.read_plan(request.plan)
+    else:
+        plan = resolve(catalog, request.dataset, messages.read_settings(request.settings))
+    query = messages.read_value(request, question.query)
+    reply = messages.as_fields(question.answer(Selector(catalog, request.dataset, plan), query))
+    if not getattr(request, "raw", True):
+        reply = _escaped(reply)
+    return getattr(pb, f"{question.rpc}Response")(**reply)
+
+
+def _escaped(value: Any) -> Any:
+    """grpcurl's JSON leaves some control characters as they are."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_escaped, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def start_of(

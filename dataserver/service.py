@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from tokenreel.dataserver.readable import get_batch, start_of
+from tokenreel.dataserver.readable import answer, get_batch, start_of
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError
@@ -27,6 +28,7 @@ from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.board import Board
+from tokenreel.wire.http import Pages, Reply
 
 # A message has a large fixed cost, but each stream holds a few, so a busy server halves them.
 _MESSAGE_BYTES, _MANY_STREAMS = 2**20, 32
@@ -46,22 +48,36 @@ class DataService:
         self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
         )
+        self._loop: asyncio.AbstractEventLoop | None = None
         metrics.inherit(board.left_behind().get("metrics", []))
 
     def register(self, server: Any) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STARTING_THREADS))
+        self._loop = asyncio.get_running_loop()
         handlers: Any = self
         add_DataServiceServicer_to_server(handlers, server)
 
     async def background(self) -> None:
         for beat in itertools.count(1):
             if self._board.shared:
-                self._board.post(
-                    {"streams": self._streams.described(), "metrics": metrics.samples()}
-                )
+                self._board.post(self._streams.described() | {"metrics": metrics.samples()})
             if beat % 20 == 0:
                 await asyncio.to_thread(self._catalog.forget_deleted)
             await asyncio.sleep(0.5)
+
+    def page(self, path: str, query: dict[str, str]) -> Reply:
+        return self._pages(path, query)
+
+    @functools.cached_property
+    def _pages(self) -> Pages:
+        from tokenreel.dataserver.web import pages
+
+        def live() -> tuple[list[pb.Stream], dict[str, bytes]]:
+            if not self._loop:
+                return [], {}
+            return asyncio.run_coroutine_threadsafe(self._live(), self._loop).result()
+
+        return pages.Pages(self._root, self._catalog, live)
 
     def metrics(self) -> Iterable[Metric]:
         yield from metrics.added_up(post["metrics"] for post in self._board.others())
@@ -119,7 +135,7 @@ class DataService:
             **share._asdict(),
         )
         loop, replies, threads = asyncio.get_running_loop(), each_reply(), None
-        with self._streams.slot(), self._streams.metering(described) as meter:
+        with self._streams.slot(), self._streams.metering(described, request.plan) as meter:
             sent_at = 0.0
             while True:
                 started, said = time.monotonic(), described.waiting
@@ -140,6 +156,11 @@ class DataService:
     async def GetBatch(self, request: pb.GetBatchRequest, context: Any) -> pb.GetBatchResponse:
         return await asyncio.to_thread(get_batch, self._catalog, request)
 
+    async def _answer(self, request: Any, context: Any) -> Any:
+        return await asyncio.to_thread(answer, self._catalog, request)
+
+    AmendPlan = ExplainStep = LocateDocument = DigestSteps = _answer
+
     async def ListRows(self, request: pb.ListRowsRequest, context: Any) -> None:
         with self._streams.slot():
             selector = await asyncio.to_thread(self._selector, request.dataset, request.plan)
@@ -151,9 +172,13 @@ class DataService:
     async def ListStreams(
         self, request: pb.ListStreamsRequest, context: Any
     ) -> pb.ListStreamsResponse:
-        others = await asyncio.to_thread(self._board.others)
-        found = [*self._streams.described(), *(s for post in others for s in post["streams"])]
-        return pb.ListStreamsResponse(streams=map(pb.Stream.FromString, found))
+        return pb.ListStreamsResponse(streams=(await self._live())[0])
+
+    async def _live(self) -> tuple[list[pb.Stream], dict[str, bytes]]:
+        """The streams of all workers, and the plan of each run."""
+        posts = [self._streams.described(), *await asyncio.to_thread(self._board.others)]
+        streams = [pb.Stream.FromString(stream) for post in posts for stream in post["streams"]]
+        return streams, {run: plan for post in posts for run, plan in post["plans"].items()}
 
     def _selector(self, dataset: str, plan: pb.Plan) -> Selector:
         return Selector(self._catalog, dataset, messages.read_plan(plan))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -13,6 +14,7 @@ from tokenreel.wire.logs import event
 from tokenreel.wire.status import Busy
 
 _RATE_SECONDS = 30
+_LARGEST_PLAN = 2**21
 
 _tokens = Counter("tokenreel_tokens_served", "Tokens sent.", ["dataset"], registry=metrics.counted)
 _bytes = Counter(
@@ -30,8 +32,8 @@ _read_seconds = Histogram(
 class Meter:
     """One stream's position and rate."""
 
-    def __init__(self, stream: pb.Stream) -> None:
-        self.stream, self.tokens = stream, 0
+    def __init__(self, stream: pb.Stream, plan: pb.Plan) -> None:
+        self.stream, self.plan, self.tokens = stream, plan, 0
         self._opened = self._last = time.monotonic()
         self._recent = 0.0  # tokens, each fading with its age
 
@@ -79,8 +81,8 @@ class Streams:
             self._taken -= 1
 
     @contextlib.contextmanager
-    def metering(self, stream: pb.Stream) -> Iterator[Meter]:
-        meter = Meter(stream)
+    def metering(self, stream: pb.Stream, plan: pb.Plan) -> Iterator[Meter]:
+        meter = Meter(stream, plan)
         who = {key: getattr(stream, key) for key in ("run", "dataset", "rank", "peer")}
         self._meters.add(meter)
         event("stream opened", **who, epoch=stream.cursor.epoch, offset=stream.cursor.offset)
@@ -94,5 +96,14 @@ class Streams:
     def __len__(self) -> int:
         return self._taken
 
-    def described(self) -> list[bytes]:
-        return [meter.described() for meter in self._meters]
+    def described(self) -> dict[str, Any]:
+        """Each stream, and each run's plan unless it is large, as serialized messages."""
+        plans = {meter.stream.run: meter.plan for meter in self._meters if meter.stream.run}
+        return {
+            "streams": [meter.described() for meter in self._meters],
+            "plans": {
+                run: plan.SerializeToString()
+                for run, plan in plans.items()
+                if plan.ByteSize() <= _LARGEST_PLAN
+            },
+        }

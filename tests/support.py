@@ -1,8 +1,10 @@
 """Small corpora, and real processes to run tokenreel in."""
 
+import functools
 import hashlib
 import itertools
 import json
+import os
 import random
 import socket
 import subprocess
@@ -11,7 +13,10 @@ import time
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 import tokenreel
+from tokenreel.store.snapshot import Snapshot
 
 PROJECT = Path(__file__).parents[1]
 TOKENREEL = [sys.executable, "-m", "tokenreel"]
@@ -49,6 +54,24 @@ def texts_of(dataset, source="default", split="train"):
     return [bytes(document[:-1]).decode() for document in documents]
 
 
+@functools.cache
+def shards_of(path):
+    """Each source's documents, by shard, read from the files as docs/format.md says."""
+    return {
+        name: [
+            [
+                document.tolist()
+                for document in np.split(
+                    np.fromfile(path / shard.files["tokens"].path, "<u2"),
+                    np.fromfile(path / shard.files["ends"].path, "<i8")[:-1],
+                )
+            ]
+            for shard in source.splits["train"]
+        ]
+        for name, source in Snapshot.open(path).manifest.sources.items()
+    }
+
+
 def content(dataset):
     """Every file's hash. Records are numbered by how often a build began, so names are left out."""
     return sorted(
@@ -82,6 +105,19 @@ def run(*arguments, ok=True, **options):
     assert "Traceback" not in result.stderr, result.stderr
     assert (result.returncode == 0) == ok, result.stderr
     return result
+
+
+def shell(script, folder, **variables):
+    """Run commands from the docs, with this environment's programs."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path} | variables
+    return subprocess.check_output(["bash", "-ec", script], cwd=folder, env=variables, text=True)
+
+
+def torchrun(ranks, *arguments, **options):
+    launch = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    command = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks
+    return Process(*command, *launch, *arguments, **options)
 
 
 def wait_until(condition, seconds=60):

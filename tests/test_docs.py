@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tokenreel
-from tests.support import PROJECT, Service, build, make_texts, write_jsonl
+from tests.support import PROJECT, Service, build, make_texts, run, shell, write_jsonl
 from tokenreel.builder.recipe import Fim, Recipe, SourceRecipe
 
 PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
@@ -101,7 +101,7 @@ def test_every_grpcurl_recipe(tmp_path):
             subprocess.check_output(["bash", "-ec", setup + recipe], text=True, **options)
             for recipe in recipes
         ]
-    built, listed, health, described, first, later, plan = said
+    built, listed, health, described, first, later, plan, asked = said
     assert "50 records read" in built
     assert listed.count('"status": "complete"') == 3
     assert '"SERVING"' in health
@@ -116,6 +116,36 @@ def test_every_grpcurl_recipe(tmp_path):
         1:
     ].tolist()
     assert json.loads(plan)["plan"]["pins"][0]["name"] == "prose"
+    assert json.dumps(loader.explain(41207).rows[0].pieces[0].text, ensure_ascii=False) in asked
+    [found] = loader.locate(input="prose.jsonl", line=7)
+    assert f'"step": "{found.places[0].step}"' in asked
+    assert loader.digest(range(100)) in asked
+
+
+def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsys):
+    page = (PROJECT / "docs/steering.md").read_text()
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    said = shell(f"{script}echo $STEP", tmp_path)
+    step = int(said.split()[-1])
+    assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in said
+    assert "\x1b" not in said
+    assert re.search(rf"id page-700\nstep.*\n{step} .* past\n", said)
+
+    a, b = (
+        list(map(json.loads, (tmp_path / f"runs/{name}/metrics.jsonl").read_text().splitlines()))
+        for name in "ab"
+    )
+    assert [line["loss"] for line in a[40:step]] == [line["loss"] for line in b[: step - 40]]
+    assert a[step]["loss"] > b[step - 40]["loss"] + 0.3
+    for name, lines in (("a", a), ("b", b)):
+        told = run("digest", "data/corpus", "--state", f"runs/{name}", cwd=tmp_path).stdout
+        assert told.strip() == lines[-1]["digest"]
+    assert a[-1]["digest"] != b[-1]["digest"]
+
+    monkeypatch.chdir(tmp_path)
+    for snippet in snippets("docs/steering.md"):
+        exec(snippet, {"tokenreel": tokenreel})
+    assert re.match(r"0 corpus.jsonl \d+ Item", capsys.readouterr().out)
 
 
 def test_the_demo(tmp_path):

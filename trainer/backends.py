@@ -1,8 +1,9 @@
 """Where a loader's rows come from: a folder in this process, or a data server (remote.py)."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenreel.errors import MismatchError, NotFoundError
 from tokenreel.store.array import Ints
@@ -11,9 +12,11 @@ from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream
 from tokenreel.stream.forecast import epoch_rows
 from tokenreel.stream.plan import Plan
+from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import Settings
+from tokenreel.values import Value
 
 # Large, so that the reading thread seldom takes the interpreter from the training loop.
 _CHUNK_BYTES = 2**23
@@ -46,7 +49,16 @@ class Backend(Protocol):
         self, plan: Plan, epoch: int, max_steps: int | None
     ) -> Iterator[tuple[Ints, Ints]]: ...
 
+    def ask(self, plan: Plan, query: Value) -> Any:
+        """The reply to one of `QUESTIONS`."""
+
     def close(self) -> None: ...
+
+
+def same_tokenizer(definition: str, sha256: str) -> str:
+    if hashlib.sha256(definition.encode()).hexdigest() != sha256:
+        raise MismatchError("the dataset's tokenizer is not this run's any more. Restore it.")
+    return definition
 
 
 class Embedded:
@@ -64,10 +76,7 @@ class Embedded:
         return self._catalog.open(self._dataset).info
 
     def tokenizer_json(self, sha256: str) -> str:
-        snapshot = self._catalog.open(self._dataset)
-        if snapshot.info.tokenizer_sha256 != sha256:
-            raise MismatchError(f"the tokenizer of {self._dataset!r} is not this run's any more.")
-        return snapshot.tokenizer_json().decode()
+        return same_tokenizer(self._catalog.open(self._dataset).tokenizer_json().decode(), sha256)
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         if isinstance(basis, Plan):
@@ -84,6 +93,9 @@ class Embedded:
         self, plan: Plan, epoch: int, max_steps: int | None
     ) -> Iterator[tuple[Ints, Ints]]:
         return epoch_rows(Selector(self._catalog, self._dataset, plan), epoch, max_steps)
+
+    def ask(self, plan: Plan, query: Value) -> Any:
+        return QUESTIONS[type(query)].answer(Selector(self._catalog, self._dataset, plan), query)
 
     def close(self) -> None:
         """Mappings belong to the process, so there is nothing to release."""

@@ -12,7 +12,9 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.chunks import Chunk
 from tokenreel.stream.collate import collate
+from tokenreel.stream.digest import digest_rows
 from tokenreel.stream.plan import Plan
+from tokenreel.stream.quarantine import stretches_in
 
 Convert = Callable[[Any], Any]
 
@@ -36,6 +38,12 @@ class Batch(dict[str, Any]):
     documents: Ints | None = None
     window_starts: Ints | None = None
     crop_offsets: Ints | None = None
+    _rows: tuple[Any, Ints, Ints]  # the narrow tokens, their rows' lengths, and the blanks
+
+    @property
+    def digest(self) -> int:
+        """A hash of its step and tokens. Add those of many, modulo 2**64, for `Loader.digest`."""
+        return digest_rows(self.step, *self._rows)
 
 
 def batches(
@@ -52,12 +60,14 @@ def batches(
             low, high, lengths = starts[first], starts[stop], chunk.lengths[first:stop]
             if settings.document_mask:
                 breaks = chunk.breaks[slice(*chunk.breaks.searchsorted([low, high]))] - low
-            inputs, loss_tokens = collate(tokens[low:high], lengths, breaks, settings)
+            own, blanks = tokens[low:high], stretches_in(chunk.blanks, low, high)
+            inputs, loss_tokens = collate(own, lengths, breaks, blanks, settings)
             batch = Batch(
                 zip(inputs, map(convert, inputs.values()), strict=True) if convert else inputs
             )
             batch.step, batch.cursor = chunk.first_step + index, chunk.cursors[index]
             batch.ends_step, batch.loss_tokens = number == per_step, loss_tokens
+            batch._rows = own, lengths, blanks
             batch.sources = names[first:stop] or [None]
             batch.row_ids = _part(chunk.ids, first, stop, -1)
             batch.lengths = lengths if first < stop else np.array([0])

@@ -3,12 +3,15 @@
 import os
 import socket
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from tokenreel.errors import MismatchError, UsageError
+from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.selection import Share
 from tokenreel.values import digest, plain
+
+T = TypeVar("T")
 
 # Launchers that start several tasks without setting RANK: the task count, and the task's number.
 _LAUNCHERS = {
@@ -19,15 +22,124 @@ _LAUNCHERS = {
 }
 
 
-def find_share(rank: int | None, world_size: int | None) -> Share:
-    if rank is not None and world_size is not None:
-        return Share(rank, world_size)
-    if rank is None and world_size == 1:
-        return Share()
-    found = _launched_share()
-    if rank not in (None, found.rank) or world_size not in (None, found.world_size):
-        raise UsageError("give both `rank` and `world_size`, or neither.")
-    return found
+class Ranks:
+    """This process's share of each step, and the processes that it can compare notes with."""
+
+    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+        data = sys.modules.get("torch.utils.data")
+        if data and data.get_worker_info():
+            raise misuse("inside a DataLoader worker")
+        self._given, self._group = (rank, world_size), _process_group(group)
+        self.share = self._find()
+
+    def check_unchanged(self) -> None:
+        if (share := self._find()) != self.share:
+            raise UsageError(
+                f"this Loader was made as rank {self.share.rank} of {self.share.world_size}, but "
+                f"the process is now rank {share.rank} of {share.world_size}. Make it after "
+                "initializing torch.distributed."
+            )
+
+    def agree(self, plan: Plan, others: dict[str, Any], pinned_now: bool) -> Plan:
+        """Compare with the other ranks, on the plan and `others`. Gives the plan to read.
+
+        `pinned_now` says that the plan pins however much of a build existed when this rank looked.
+        """
+        if not self._in_touch():
+            if pinned_now and self.share.world_size > 1:
+                raise UsageError(
+                    "with allow_unfinished=True, each rank may pin a different part of the build. "
+                    "Initialize torch.distributed, or give every rank one state_dict() to load."
+                )
+            return plan
+        if pinned_now:
+            first = self.first_decides(lambda: plan)
+            plan = first if first.settings == plan.settings else plan
+
+        mine = plain(plan.settings)
+        mine["row_ids"] = mine["row_ids"] and digest(mine["row_ids"])[:12]
+        mine["sources"] = digest(plan.names)[:12]
+        mine["the data's digest"] = digest([(pin.digest, pin.build) for pin in plan.pins])[:12]
+        mine["the phases' digest"] = digest(plan.phases)[:12]
+        mine |= others
+        # Thousands of ranks exchange a hash each. The details follow only if those differ.
+        ranks, hashes = zip(*self._gather((self.share.rank, digest(mine))), strict=True)
+        if len(set(hashes)) > 1:
+            other = next(rank for rank, value in enumerate(hashes) if value != hashes[0])
+            everyone = self._gather(mine if self._own_rank() in (0, other) else None)
+            ours, theirs = everyone[0], everyone[other]
+            key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+            raise MismatchError(
+                f"ranks disagree: {key} is {ours.get(key)!r:.300} on rank 0 and "
+                f"{theirs.get(key)!r:.300} on rank {other}. Give every rank the same data, "
+                "settings, checkpoint and amendments."
+            )
+        if len(set(ranks)) < self.share.world_size:
+            raise MismatchError(
+                "two processes were given the same rank, so they would read the same rows. Leave "
+                "out `rank` and `world_size` to take them from torch.distributed."
+            )
+        return plan
+
+    def first_decides(self, decide: Callable[[], T]) -> T:
+        """What `decide` gives or raises on the first rank, on all of them."""
+        if not self._in_touch():
+            return decide()
+        outcome: list[Any] = [None]
+        if self._own_rank() == 0:
+            try:
+                outcome[0] = decide()
+            except TokenreelError as error:
+                outcome[0] = error
+        first = 0 if self._group is None else _distributed().get_global_rank(self._group, 0)
+        _distributed().broadcast_object_list(outcome, first, self._group)
+        if isinstance(outcome[0], TokenreelError):
+            raise outcome[0]
+        decided: T = outcome[0]
+        return decided
+
+    def _find(self) -> Share:
+        rank, world_size = self._given
+        if self._group is not None:
+            found = Share(self._group.rank(), self._group.size())
+        elif rank is not None and world_size is not None:
+            return Share(rank, world_size)
+        else:
+            found = Share() if world_size == 1 else _launched_share()
+        if rank not in (None, found.rank) or world_size not in (None, found.world_size):
+            raise UsageError("give both `rank` and `world_size`, or a `group`, or none of them.")
+        return found
+
+    def _in_touch(self) -> bool:
+        """Whether the other ranks can be reached. If not, they are taken on trust."""
+        size, distributed = self.share.world_size, _distributed()
+        return size > 1 and bool(distributed) and distributed.get_world_size(self._group) == size
+
+    def _own_rank(self) -> int:
+        return int(_distributed().get_rank(self._group))
+
+    def _gather(self, value: object) -> list[Any]:
+        values = [None] * self.share.world_size
+        _distributed().all_gather_object(values, value, self._group)
+        return values
+
+
+def _process_group(group: Any) -> Any:
+    """The data-parallel group, from itself or from a device mesh."""
+    if group is None:
+        return None
+    if hasattr(group, "get_group"):
+        if group.ndim > 1:
+            raise UsageError(
+                f"this mesh has the dimensions {group.mesh_dim_names or group.ndim}. Give the "
+                "data-parallel one alone, such as mesh['dp']; flatten it first if it has two parts."
+            )
+        group = group.get_group()
+    if not (distributed := _distributed()) or not isinstance(group, distributed.ProcessGroup):
+        raise UsageError(
+            f"group is {group!r}. Give this process's data-parallel ProcessGroup or DeviceMesh."
+        )
+    return group
 
 
 def _launched_share() -> Share:
@@ -67,65 +179,11 @@ def job_name(share: Share) -> str:
     )
 
 
-def refuse_dataloader_worker() -> None:
-    data = sys.modules.get("torch.utils.data")
-    if data and data.get_worker_info():
-        raise misuse("inside a DataLoader worker")
-
-
 def misuse(where: str) -> UsageError:
     return UsageError(
         f"a Loader cannot be used {where}: each copy would repeat the same rows. It already "
         "batches and reads ahead, so iterate over it directly, in the process that made it."
     )
-
-
-def agree(plan: Plan, others: dict[str, Any], share: Share, pinned_now: bool) -> Plan:
-    """Compare with the other ranks, on the plan and `others`. Gives the plan to read.
-
-    `pinned_now` says that the plan pins however much of a build existed when this rank looked.
-    """
-    group = _distributed()
-    if share.world_size == 1 or not group or group.get_world_size() != share.world_size:
-        if pinned_now and share.world_size > 1:
-            raise UsageError(
-                "with allow_unfinished=True, each rank may pin a different part of the build. "
-                "Initialize torch.distributed, or give every rank one state_dict() to load."
-            )
-        return plan
-    if pinned_now:
-        first = [plan]
-        group.broadcast_object_list(first, src=0)
-        plan = first[0] if first[0].settings == plan.settings else plan
-
-    mine = plain(plan.settings) | others
-    mine["row_ids"] = mine["row_ids"] and digest(mine["row_ids"])[:12]
-    mine["sources"] = digest(plan.names)[:12]
-    mine["the data's digest"] = digest([(pin.digest, pin.build) for pin in plan.pins])[:12]
-    mine["the weights' digest"] = digest(plan.phases)[:12]
-    # Thousands of ranks exchange a hash each. The details follow only if those differ.
-    ranks, hashes = zip(*_gather(group, (share.rank, digest(mine))), strict=True)
-    if len(set(hashes)) > 1:
-        other = next(rank for rank, value in enumerate(hashes) if value != hashes[0])
-        everyone = _gather(group, mine if group.get_rank() in (0, other) else None)
-        key = next(key for key in mine if everyone[0][key] != everyone[other][key])
-        raise MismatchError(
-            f"ranks disagree: {key} is {everyone[0][key]!r} on rank 0 and "
-            f"{everyone[other][key]!r} on rank {other}. Give every rank the same data, settings "
-            "and checkpoint."
-        )
-    if len(set(ranks)) < len(ranks):
-        raise MismatchError(
-            "two processes were given the same rank, so they would read the same rows. Leave out "
-            "`rank` and `world_size` to take them from torch.distributed."
-        )
-    return plan
-
-
-def _gather(group: Any, value: object) -> list[Any]:
-    values = [None] * group.get_world_size()
-    group.all_gather_object(values, value)
-    return values
 
 
 def _distributed() -> Any:

@@ -1,6 +1,5 @@
 """The loader's backend for data servers. After any failure it asks again from its own cursor."""
 
-import hashlib
 import itertools
 import time
 from collections import Counter
@@ -14,12 +13,13 @@ from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.chunks import Chunk, Request, Waiting
 from tokenreel.stream.plan import Plan
+from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends import Stop
+from tokenreel.trainer.backends import Stop, same_tokenizer
 from tokenreel.trainer.ranks import job_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
-from tokenreel.values import digest
+from tokenreel.values import Value, digest
 from tokenreel.wire import messages
 from tokenreel.wire.replicas import Failure, Replicas, pauses
 from tokenreel.wire.security import Security
@@ -63,12 +63,8 @@ class Remote:
         request = pb.GetTokenizerRequest(dataset=self._dataset)
 
         def call(stub: DataServiceStub, left: float) -> str:
-            text = stub.GetTokenizer(request, left, self._replicas.metadata).tokenizer_json
-            if hashlib.sha256(text.encode()).hexdigest() != sha256:
-                raise MismatchError(
-                    f"the tokenizer of {self._dataset!r} is not this run's any more."
-                )
-            return text
+            reply = stub.GetTokenizer(request, left, self._replicas.metadata)
+            return same_tokenizer(reply.tokenizer_json, sha256)
 
         return self._replicas.ask(call, self._timeout)
 
@@ -167,6 +163,20 @@ class Remote:
             raise UnavailableError(
                 f"the list of rows broke off ({error.details()}). List them again."
             ) from None
+
+    def ask(self, plan: Plan, query: Value) -> Any:
+        question = QUESTIONS[type(query)]
+        request = getattr(pb, f"{question.rpc}Request")(
+            dataset=self._dataset, plan=messages.plan_message(plan), **messages.as_fields(query)
+        )
+        if hasattr(request, "raw"):
+            request.raw = True
+
+        def call(stub: DataServiceStub, left: float) -> Any:
+            reply = getattr(stub, question.rpc)(request, left, self._replicas.metadata)
+            return messages.read_value(reply, question.reply)
+
+        return self._replicas.ask(call, self._timeout)
 
     def close(self) -> None:
         self._replicas.close()

@@ -18,13 +18,14 @@ def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_s
     head = (
         f"reading {dataset} ({settings.split}) from step {step}: {settings.layout} rows of "
         f"{settings.seq_len}, shuffle {settings.shuffle}, seed {settings.seed}, "
-        f"{settings.global_batch_size} rows a step over {world_size} rank(s)"
+        f"{timeline.batch_size(step)} rows a step over {world_size} rank(s)"
     )
     if plan.growing:
         _say(logging.INFO, f"{head}; following the build of {listed(plan.names)}")
         return
     steps = timeline.epoch_steps(epoch)
-    before, after = (ordering.counts(e * timeline.epoch_rows) for e in (epoch, epoch + 1))
+    rows = timeline.epochs.span(epoch)
+    before, after = ordering.counts(rows.start), ordering.counts(rows.stop)
     passes = (after - before) / ordering.sizes
     lines = [f"{head}; epoch {epoch} has {timeline.rows(steps):,} rows in {len(steps):,} steps"]
     for i in (-passes).argsort(kind="stable")[:_MOST_SOURCES]:
@@ -35,7 +36,7 @@ def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_s
         lines.append(f"  and {len(passes) - _MOST_SOURCES:,} sources with no more passes than that")
     unreached = [step for step in ordering.phase_steps if step >= timeline.steps]
     if timeline.end < MAX_POSITION:
-        early = f", before the weights of step {unreached[0]:,} apply" if unreached else ""
+        early = f", before the change at step {unreached[0]:,}" if unreached else ""
         lines.append(f"  its sources run out, and it ends, after {timeline.steps:,} steps{early}")
     _say(logging.WARNING if passes.max() > 1 or unreached else logging.INFO, "\n".join(lines))
 

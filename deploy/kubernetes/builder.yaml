@@ -18,7 +18,7 @@ spec:
         - name: builder
           image: tokenreel-builder
           imagePullPolicy: IfNotPresent
-          args: [builder, /data, "--listen=0.0.0.0:50052", "--metrics=0.0.0.0:9090", --allow=/inputs, "--allow=hf://", --workers=8]
+          args: [builder, /data, "--listen=0.0.0.0:50052", "--http=0.0.0.0:9090", --allow=/inputs, "--allow=hf://", --workers=8]
           env:
             - name: TOKENREEL_TOKEN
               valueFrom:

@@ -17,7 +17,7 @@ spec:
         - name: data
           image: tokenreel-server
           imagePullPolicy: IfNotPresent
-          args: [serve, /data, "--listen=0.0.0.0:50051", "--metrics=0.0.0.0:9090", --workers=2]
+          args: [serve, /data, "--listen=0.0.0.0:50051", "--http=0.0.0.0:9090", --workers=2]
           env:
             - name: TOKENREEL_TOKEN
               valueFrom:

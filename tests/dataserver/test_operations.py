@@ -91,7 +91,7 @@ def scrape(server):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_metrics_logs_and_status_cover_every_worker(root, tmp_path, workers):
-    flags = "--workers", workers, "--metrics", "127.0.0.1:0"
+    flags = "--workers", workers, "--http", "127.0.0.1:0"
     with (tmp_path / "log").open("w") as log, Service("serve", root, *flags, stderr=log) as server:
         server.metrics = f"http://{server.stdout.readline().split()[-1]}/metrics"
         assert (
@@ -159,7 +159,7 @@ def test_a_dead_worker_is_replaced_and_none_outlives_the_server(root, mix):
 def test_the_builders_metrics_show_its_progress(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["abc"])
     (tmp_path / "r.yaml").write_text("{tokenizer: bytes, sources: {a: {inputs: a.jsonl}}}")
-    flags = "--allow", tmp_path, "--recipe", tmp_path / "r.yaml", "--metrics", "127.0.0.1:0"
+    flags = "--allow", tmp_path, "--recipe", tmp_path / "r.yaml", "--http", "127.0.0.1:0"
     with Service("builder", tmp_path / "root", *flags) as server:
         server.metrics = f"http://{server.stdout.readline().split()[-1]}/metrics"
         wait_until(lambda: scrape(server).get(("tokenreel_build_tokens", "r", "complete")) == 4)

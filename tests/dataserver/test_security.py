@@ -38,7 +38,7 @@ def test_every_call_but_health_needs_the_token(root, tmp_path, service):
         data_pb2 if service == "serve" else builder_pb2
     ).DESCRIPTOR.services_by_name.values()
     with Service(
-        *arguments, "--metrics", "127.0.0.1:0", env=WITH_TOKEN, stderr=subprocess.PIPE
+        *arguments, "--http", "127.0.0.1:0", env=WITH_TOKEN, stderr=subprocess.PIPE
     ) as server:
         with connect(server.address) as channel:
             assert (
@@ -109,7 +109,7 @@ def flags(**files):
 def test_tls_and_mutual_tls(root, mix, pem, mutual):
     ca = {"ca": pem / "ca"}
     served = flags(**identity(pem, "server"), **(ca if mutual else {}))
-    with Service("serve", root, *served, "--metrics", "127.0.0.1:0") as server:
+    with Service("serve", root, *served, "--http", "127.0.0.1:0") as server:
         good = Tls(**ca, **(identity(pem, "client") if mutual else {}))
         assert plainly(Loader("mix", server=server.address, tls=good, **SETTINGS)) == plainly(
             Loader(mix, **SETTINGS)
@@ -155,7 +155,7 @@ def test_a_build_is_submitted_with_a_token_over_mutual_tls(tmp_path, pem):
 
 def test_open_listening_and_wrong_certificates_are_refused(root, tmp_path, pem):
     for service in (("serve", root), ("builder", tmp_path, "--allow", tmp_path)):
-        for flag in ("--listen", "--metrics"):
+        for flag in ("--listen", "--http"):
             listen = "--listen", "127.0.0.1:0", flag, "0.0.0.0:0"
             assert "--insecure" in run(*service, *listen, ok=False).stderr
     assert (

@@ -22,7 +22,7 @@ def test_matches_exact_fractions_at_any_position(weights, positions):
         assert drawn == [source, before]
         counts = mixture.counts(position)
         assert (counts.sum(), counts[source]) == (position, before)
-        assert mixture.positions(counts)[source] == position
+        assert mixture.positions(np.arange(len(counts)), counts)[source] == position
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9))

@@ -36,7 +36,9 @@ def test_matches_the_reference_with_a_size_and_key_for_each_element(cases):
 
 @given(st.sampled_from(list(SHUFFLES)), st.integers(1, 200), st.integers(1, 40), keys)
 def test_every_shuffle_matches_the_reference_and_has_each_row_once(shuffle, size, block, key):
-    rows = SHUFFLES[shuffle](np.arange(size), np.full(size, size), np.full(size, key, "u8"), block)
+    rows = SHUFFLES[shuffle].row_at(
+        np.arange(size), np.full(size, size), np.full(size, key, "u8"), block
+    )
     assert rows.tolist() == reference.shuffled(size, key, shuffle, block)
     assert sorted(rows) == list(range(size))
 

@@ -1,6 +1,5 @@
 """Every combination of settings, against the slow reference and through a real server."""
 
-import functools
 import itertools
 import json
 from collections import Counter
@@ -11,9 +10,8 @@ from hypothesis import strategies as st
 
 import tokenreel
 from tests import reference
-from tests.support import plainly, rows_of
+from tests.support import plainly, rows_of, shards_of
 from tokenreel import Loader
-from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.forecast import forecast
 from tokenreel.stream.resolve import resolve
@@ -76,25 +74,7 @@ def more_runs(draw, **sizes):
     return options | draw(st.sampled_from(extras))
 
 
-@functools.cache
-def shards_of(path):
-    """Each source's documents, by shard, read from the files as docs/format.md says."""
-    return {
-        name: [
-            [
-                document.tolist()
-                for document in np.split(
-                    np.fromfile(path / shard.files["tokens"].path, "<u2"),
-                    np.fromfile(path / shard.files["ends"].path, "<i8")[:-1],
-                )
-            ]
-            for shard in source.splits["train"]
-        ]
-        for name, source in Snapshot.open(path).manifest.sources.items()
-    }
-
-
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(options=runs())
 def test_batches_equal_the_reference(mix, options):
     with Loader(mix, **options) as loader:

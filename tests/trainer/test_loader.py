@@ -102,7 +102,7 @@ def test_seek(ten):
     assert next(iter(loader)).cursor == (0, 10**12 // 3, 4)
     for place, message in (
         ({"offset": 5}, "inside a step. Use epoch .* offset 4"),
-        ({"offset": 11}, "each has 10 rows"),
+        ({"offset": 11}, "one has 10 rows"),
         ({"step": -1}, "0 or more"),
         ({"step": 2**62}, "no step"),
         ({"step": 1, "epoch": 1}, "either"),
@@ -335,4 +335,4 @@ def test_it_warns_if_the_sources_run_out_before_the_schedule_does(mix, caplog):
     loader = Loader(mix, **BASE, on_exhausted="renormalize", weights={"tiny": 1}, schedule=schedule)
     steps = len(list(loader.forever()))
     assert loader.finished
-    assert f"after {steps} steps, before the weights of step 20 apply" in caplog.text
+    assert f"after {steps} steps, before the change at step 20" in caplog.text

@@ -6,32 +6,17 @@ import math
 import os
 import signal
 import subprocess
-import sys
 from statistics import fmean
 
 import pytest
 import torch
 
-from tests.support import Process, children, run, wait_until
+from tests.support import children, run, torchrun, wait_until
 from tokenreel import Loader, UsageError
 from tokenreel.trainer.reference.checkpoint import RunFolder
 from tokenreel.trainer.reference.model import Model, Shape, token_losses
 
 SMALL = ["--dim", "16", "--layers", "1", "--heads", "2", "--seq-len", "32", "--device", "cpu"]
-
-
-def torchrun(ranks, *arguments, **options):
-    launch = [
-        "--nproc-per-node",
-        ranks,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    return Process(sys.executable, "-m", "torch.distributed.run", *launch, *arguments, **options)
 
 
 def metrics(out):

@@ -1,32 +1,24 @@
 """A run's folder: one atomic checkpoint, and a line of metrics for each step."""
 
-import fcntl
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tokenreel.errors import DataError, UsageError
-from tokenreel.store.files import sync
+from tokenreel.store.files import replacing
+from tokenreel.trainer.saved import CHECKPOINT, hold
 
 
 class RunFolder:
     """Every rank reads it. Only the one with `writes` set changes it."""
 
     def __init__(self, path: Path, writes: bool) -> None:
-        self._checkpoint, self._metrics = path / "checkpoint.pt", path / "metrics.jsonl"
+        self._checkpoint, self._metrics = path / CHECKPOINT, path / "metrics.jsonl"
         self._writes = writes
         path.mkdir(parents=True, exist_ok=True)
-        if writes:
-            self._lock = (path / ".lock").open("wb")  # the system releases it, even after kill -9
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another trainer is using {path}. Use another --out.") from None
-            except OSError:  # this file system has no locks
-                pass
+        self._lock = hold(path) if writes else None
 
     def load(self) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
@@ -34,7 +26,8 @@ class RunFolder:
         try:
             saved = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
             return {
-                key: saved[key] for key in ("shape", "schedule", "model", "optimizer", "loader")
+                key: saved[key]
+                for key in ("shape", "schedule", "model", "optimizer", "loader", "digest")
             }
         except Exception:  # torch raises many kinds for a damaged file
             raise DataError(
@@ -44,15 +37,9 @@ class RunFolder:
 
     def save(self, state: dict[str, Any]) -> None:
         """Model, optimizer and cursor are in one file, so a kill leaves all old or all new."""
-        if not self._writes:
-            return
-        draft = self._checkpoint.with_suffix(".part")
-        with draft.open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._checkpoint)
-        sync(self._checkpoint.parent)
+        if self._writes:
+            with replacing(self._checkpoint) as file:
+                torch.save(state, file)
 
     def rewind(self, step: int) -> None:
         """Drop the metrics of steps that will be run again, and any line that a kill cut short."""

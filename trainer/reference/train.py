@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
+from tokenreel.stream.digest import MODULUS, as_text
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch, converter
 from tokenreel.trainer.loader import Loader
@@ -66,7 +67,7 @@ class _Trainer:
         self._folder = RunFolder(
             options.out, writes=not dist.is_initialized() or dist.get_rank() == 0
         )
-        self._waited = 0.0
+        self._waited, self._digest = 0.0, 0  # of every step so far, over all ranks
         self._schedule = {"learning_rate": options.learning_rate, "max_steps": options.max_steps}
 
         torch.manual_seed(settings.seed)
@@ -86,11 +87,14 @@ class _Trainer:
     def run(self) -> None:
         options, loader = self._options, self._loader
         sums = torch.zeros(2, device=self._device)  # this step's loss, and its targets
-        started, first_step = time.perf_counter(), loader.step
+        started, first_step, digest = time.perf_counter(), loader.step, 0
         for batch in self._timed(loader.forever()):
             sums += self._accumulate(batch)
+            digest += batch.digest
             if not batch.ends_step:
                 continue
+            high, low = self._total(torch.tensor(divmod(digest, 2**32))).tolist()
+            self._digest, digest = (self._digest + high * 2**32 + low) % MODULUS, 0
             loss, tokens = self._total(sums).tolist()
             self._update(batch.step, tokens)
             seconds = time.perf_counter() - started
@@ -99,6 +103,7 @@ class _Trainer:
                 "loss": loss / max(tokens, 1),
                 "tokens_per_second": round(tokens / seconds),
                 "data_wait": round(self._waited / seconds, 5),
+                "digest": as_text(self._digest),
             }
             if not math.isfinite(loss):
                 raise TokenreelError(
@@ -108,7 +113,11 @@ class _Trainer:
             if last or loader.step % options.validate_every == 0:
                 metrics |= self._validation.measure(self._model)
             self._folder.record(metrics)
-            if last or len(metrics) > 4 or (batch.step - first_step) % options.log_every == 0:
+            if (
+                last
+                or "validation_loss" in metrics
+                or (batch.step - first_step) % options.log_every == 0
+            ):
                 log.info(_described(metrics))
             if last or loader.step % options.checkpoint_every == 0:
                 self._save()
@@ -116,7 +125,7 @@ class _Trainer:
             started, self._waited = time.perf_counter(), 0.0
         if loader.step > first_step and not last:  # a followed build ran out
             self._save()
-        log.info("finished after %d steps", loader.step)
+        log.info("finished after %d steps, with the digest %s", loader.step, as_text(self._digest))
 
     def _accumulate(self, batch: Batch) -> Tensor:
         """Add the gradient of the summed loss. A sum, unlike a mean, is finite on filler."""
@@ -149,6 +158,8 @@ class _Trainer:
                 "model": self._model.state_dict(),
                 "optimizer": self._optimizer.state_dict(),
                 "loader": self._loader.state_dict(),
+                "digest": as_text(self._digest),
+                "world_size": dist.get_world_size() if dist.is_initialized() else 1,
             }
         )
 
@@ -168,6 +179,7 @@ class _Trainer:
                 )
             self._model.load_state_dict(saved["model"])
             self._optimizer.load_state_dict(saved["optimizer"])
+            self._digest = int(saved["digest"], 16)
             log.info("resumed at step %d", self._loader.step)
         self._folder.rewind(self._loader.step)
 

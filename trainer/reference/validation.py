@@ -14,7 +14,7 @@ from tokenreel.trainer.reference.model import token_losses
 
 log = logging.getLogger("tokenreel")
 
-_SHARED = ("seq_len", "global_batch_size", "layout", "shift", "document_mask", "pad_id", "sources")
+_SHARED = ("seq_len", "layout", "shift", "document_mask", "pad_id", "sources")
 
 
 class Validation:
@@ -28,6 +28,7 @@ class Validation:
         total: Callable[[Tensor], Tensor],
     ) -> None:
         shared = {name: getattr(training, name) for name in _SHARED}
+        shared["global_batch_size"] = training.batch_sizes[-1]
         self._settings = Settings(**shared, split="validation", max_rows=max_rows)
         self._open_loader, self._total = open_loader, total
         self._loader: Loader | None = None

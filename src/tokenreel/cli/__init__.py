@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from tokenreel.cli import datasets, runs, services, status
+from tokenreel.cli import datasets, runs, services, status, steering
 from tokenreel.errors import TokenreelError
 
 
@@ -20,6 +20,10 @@ from tokenreel.errors import TokenreelError
         status.status,
         runs.plan,
         runs.train,
+        steering.explain,
+        steering.locate,
+        steering.digest,
+        steering.amend,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -23,6 +23,13 @@ micro_batch_size = option(
     "--micro-batch-size", type=POSITIVE, help="Rows in a batch; by default, a rank's whole step."
 )
 
+as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
+server = option(
+    "--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder."
+)
+STATE_HELP = "A run's folder, a torch checkpoint, or a loader's state as JSON."
+state = option("--state", type=PATH, help=f"{STATE_HELP} It supplies the settings.")
+
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -77,20 +84,17 @@ _SETTINGS: dict[str, tuple[type, str]] = {
 
 
 def run_settings(**defaults: Any) -> _Decorator:
-    """A flag for each setting. The command gets `settings`: defaults, then the file, then flags."""
+    """A flag for each setting. The command gets their values: defaults, the file, then flags."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            from tokenreel.stream.settings import make_settings
-            from tokenreel.values import read_mapping
-
             flags = {key: value for key in _SETTINGS if (value := arguments.pop(key)) is not None}
-            written = read_mapping(flags.pop("settings")) if "settings" in flags else {}
-            for key, parse in (("sources", _sources), ("weights", _weights)):
+            written = read_settings(None, None, flags.pop("settings", None))
+            for key, parse in (("sources", parse_sources), ("weights", parse_weights)):
                 if key in flags:
                     flags[key] = parse(flags[key])
-            command(settings=make_settings(defaults | written, flags), **arguments)
+            command(settings=defaults | written | flags, **arguments)
 
         for key, (kind, text) in reversed(_SETTINGS.items()):
             name = key.replace("_", "-")
@@ -102,12 +106,22 @@ def run_settings(**defaults: Any) -> _Decorator:
     return decorate
 
 
-def _sources(text: str) -> dict[str, str]:
+def read_settings(context: object, flag: object, path: Path | None) -> dict[str, Any]:
+    from tokenreel.stream.settings import Settings
+    from tokenreel.values import read_mapping, suggest
+
+    fields = read_mapping(path) if path else {}
+    for key in fields.keys() - (known := set(Settings.__struct_fields__)):
+        raise UsageError(f"{path}: unknown key {key!r}. {suggest(key, known)}")
+    return fields
+
+
+def parse_sources(text: str) -> dict[str, str]:
     pairs = (item.strip().rpartition("=") for item in text.split(","))
     return _distinct("sources", [(alias or ref.rpartition(":")[2], ref) for alias, _, ref in pairs])
 
 
-def _weights(text: str) -> dict[str, float]:
+def parse_weights(text: str) -> dict[str, float]:
     try:
         pairs = [item.split("=") for item in text.split(",")]
         weights = [(name.strip(), float(weight)) for name, weight in pairs]

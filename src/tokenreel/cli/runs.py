@@ -1,7 +1,8 @@
 """plan and train."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from click import FloatRange, argument, command, option
 
@@ -10,9 +11,6 @@ from tokenreel.cli.options import POSITIVE
 from tokenreel.cli.output import table
 from tokenreel.extras import needs
 
-if TYPE_CHECKING:
-    from tokenreel.stream.settings import Settings
-
 
 @command()
 @argument("dataset", metavar="DIR")
@@ -20,11 +18,13 @@ if TYPE_CHECKING:
 @option("--world-size", type=POSITIVE, default=1, help="The number of ranks.")
 @options.micro_batch_size
 @option("--prepare", is_flag=True, help="Only make the layout's indexes.")
-@option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.as_json
+@options.state
 @options.run_settings()
 def plan(
     dataset: str,
-    settings: "Settings",
+    settings: dict[str, Any],
+    state: Path | None,
     max_steps: int | None,
     world_size: int,
     micro_batch_size: int | None,
@@ -36,10 +36,21 @@ def plan(
     from tokenreel.stream.forecast import forecast
     from tokenreel.stream.resolve import resolve
     from tokenreel.stream.selection import Selector
+    from tokenreel.stream.settings import make_settings
+    from tokenreel.stream.state import read_state, restore_state
+    from tokenreel.trainer.saved import find_state
     from tokenreel.values import plain
 
     catalog = Catalog()
-    selector = Selector(catalog, dataset, resolve(catalog, dataset, settings))
+    if state:
+        saved = find_state(state).state
+        basis = read_state(saved)[0]
+        if settings:
+            basis = resolve(catalog, dataset, make_settings(basis.settings, settings))
+        basis = restore_state(saved, basis)[0]
+    else:
+        basis = resolve(catalog, dataset, make_settings(settings, {}))
+    selector = Selector(catalog, dataset, basis)
     if prepare:
         shards = selector.prepare()
         print(json.dumps({"indexes": shards}) if as_json else f"{shards:,} indexes are ready.")
@@ -52,6 +63,8 @@ def plan(
     print(table(header, [(name, *plain(source).values()) for name, source in run.sources.items()]))
     print(f"\n{run.steps:,} steps, {run.rows:,} rows, {run.tokens:,} tokens")
     print(f"{run.dropped_rows:,} rows dropped at the ends of epochs")
+    if run.skipped_steps:
+        print(f"{run.skipped_steps:,} of the steps are skipped, and their rows are not counted")
     for padding, case in (
         (run.padding_tokens, ""),
         (run.unbucketed_padding_tokens, " without bucketing"),
@@ -64,7 +77,7 @@ def plan(
 @command(context_settings={"show_default": True})
 @argument("dataset")
 @option("--out", type=options.PATH, required=True, help="The run's folder; a checkpoint resumes.")
-@option("--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder.")
+@options.server
 @option("--timeout", default=300.0, help="Seconds to wait for data.")
 @option("--max-steps", type=POSITIVE, default=1000, help="The run's length.")
 @options.micro_batch_size
@@ -79,9 +92,12 @@ def plan(
 @option("--validation-rows", type=POSITIVE, default=256, help="The most rows to validate on.")
 @options.secured
 @options.run_settings(seq_len=256, global_batch_size=16)
-def train(settings: "Settings", security: options.FindSecurity, **arguments: Any) -> None:
+def train(settings: dict[str, Any], security: options.FindSecurity, **arguments: Any) -> None:
     """Train a small Llama-style model. For several ranks: torchrun ... -m tokenreel train."""
+    from tokenreel.stream.settings import make_settings
+
+    checked = make_settings(settings, {})
     with needs("train"):
         from tokenreel.trainer.reference import train as reference
 
-    reference.train(settings, reference.Options(security=security(), **arguments))
+    reference.train(checked, reference.Options(security=security(), **arguments))

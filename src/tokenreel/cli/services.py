@@ -28,13 +28,13 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
             show_default=True,
             help="Port 0 picks a free one.",
         )
-        @option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics at /metrics.")
+        @option("--http", metavar="HOST:PORT", help="Serve /metrics, and a data server's web page.")
         @option("--insecure", is_flag=True, help="Listen beyond loopback with no token or TLS.")
         @options.secured
         @functools.wraps(service)
         def run(
             listen: str,
-            metrics: str | None,
+            http: str | None,
             insecure: bool,
             security: options.FindSecurity,
             **rest: Any,
@@ -42,7 +42,7 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
             from tokenreel.wire.logs import log_as_json
             from tokenreel.wire.serving import Endpoint
 
-            endpoint = Endpoint(listen, metrics, security(), insecure)
+            endpoint = Endpoint(listen, http, security(), insecure)
             endpoint.check()
             log_as_json()
             service(endpoint=endpoint, **rest)
@@ -109,5 +109,5 @@ def builder(
 
 def _announce(endpoint: "Endpoint") -> None:
     print(f"listening on {endpoint.listen}", flush=True)
-    if endpoint.metrics:
-        print(f"metrics on {endpoint.metrics}", flush=True)
+    if endpoint.http:
+        print(f"http on {endpoint.http}", flush=True)

@@ -22,7 +22,7 @@ _USUAL_LAG = 8  # messages; a loader holds that many, so healthy ranks can diffe
     show_default=True,
     help="The data servers.",
 )
-@option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.as_json
 @options.secured
 def status(server: str, as_json: bool, security: options.FindSecurity) -> None:
     """Show each connected run's ranks, cursors and rates."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenreel.order.keys import Ints
 from tokenreel.order.mixture import MAX_POSITION, Mixture
+from tokenreel.order.passes import Passes
 
 
 class _Stretch(NamedTuple):
@@ -16,28 +17,37 @@ class _Stretch(NamedTuple):
     before: Ints  # rows that each source gave before `start`
 
 
+class Mix(NamedTuple):
+    """From `start` on: each source's weight, and how many rows it has."""
+
+    start: int
+    weights: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
 class Blend:
-    """Follows `phases` of (start, weights), and takes at most `limits[i]` rows from source i.
+    """Follows `mixes`, and makes at most `most_passes` over each source.
 
     Where a source would pass its limit, the run ends if `stop` is set. Otherwise the rest carry on
     in their own proportions, and the run ends when none is left.
     """
 
-    def __init__(
-        self, phases: Sequence[tuple[int, Sequence[int]]], limits: Ints, stop: bool
-    ) -> None:
+    def __init__(self, mixes: Sequence[Mix], most_passes: int, stop: bool) -> None:
         self._stretches: list[_Stretch] = []
-        self._total = np.zeros_like(limits)
+        everyone = np.arange(len(mixes[0].sizes))
+        self._total = np.zeros_like(everyone)
+        self.passes = Passes(len(everyone), most_passes)
         self.end = 0
-        phase_ends = [start for start, _ in phases[1:]] + [MAX_POSITION]
-        for (_, weights), phase_end in zip(phases, phase_ends, strict=True):
+        phase_ends = [mix.start for mix in mixes[1:]] + [MAX_POSITION]
+        for (_, weights, sizes), phase_end in zip(mixes, phase_ends, strict=True):
+            self.passes.grow(self._total, np.array(sizes))
             while self.end < phase_end:
-                left = limits - self._total
+                left = self.passes.limits - self._total
                 live = np.array(weights) * (stop | (left > 0))
                 if not live.any():
                     return
                 mixture = Mixture(live.tolist())
-                rows = min(phase_end - self.end, int(mixture.positions(left).min()))
+                rows = min(phase_end - self.end, int(mixture.positions(everyone, left).min()))
                 if rows == 0:
                     return
                 self._stretches.append(_Stretch(self.end, self.end + rows, mixture, self._total))
@@ -64,10 +74,11 @@ class Blend:
                 return before + mixture.counts(position - start)
         return self._total
 
-    def positions(self, draws: Ints) -> Ints:
-        """The inverse of `draw`: where source i gives row `draws[i]`, or MAX_POSITION if never."""
+    def positions(self, sources: Ints, draws: Ints) -> Ints:
+        """The inverse of `draw`: where each source gives that row, or MAX_POSITION if never."""
         found = np.full_like(draws, MAX_POSITION)
         for start, stop, mixture, before in self._stretches:
-            positions = start + mixture.positions(np.maximum(draws - before, 0))
-            found = np.where((draws >= before) & (positions < stop), positions, found)
+            since = draws - before[sources]
+            positions = start + mixture.positions(sources, np.maximum(since, 0))
+            found = np.where((since >= 0) & (positions < stop), positions, found)
         return found

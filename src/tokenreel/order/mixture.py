@@ -56,18 +56,19 @@ class Mixture:
         """How many of the first `position` rows each source gives."""
         leaf = np.arange(len(self._leaves))
         rows = np.full_like(leaf, position)
-        for low, middle, high in self._paths():
+        for low, middle, high in self._paths(leaf):
             went_left, _ = self._split(rows, low, middle, high)
             rows = np.where(leaf < middle, went_left, rows - went_left)
         counts = np.zeros(len(self.weights), np.int64)
         counts[self._leaves] = rows
         return counts
 
-    def positions(self, draws: Ints) -> Ints:
-        """The inverse of `draw`: where source i gives row `draws[i]`, or MAX_POSITION if never."""
-        leaf = np.arange(len(self._leaves))
-        rows = draws[self._leaves].astype(object)  # Python integers: the products pass 2**64
-        for low, middle, high in reversed(self._paths()):
+    def positions(self, sources: Ints, draws: Ints) -> Ints:
+        """The inverse of `draw`: where each source gives that row, or MAX_POSITION if never."""
+        present = np.isin(sources, self._leaves)
+        leaf = self._leaves.searchsorted(sources[present])
+        rows = draws[present].astype(object)  # Python integers: the products pass 2**64
+        for low, middle, high in reversed(self._paths(leaf)):
             weight = (self._sums[high] - self._sums[low]).astype(object)
             left = (self._sums[middle] - self._sums[low]).astype(object)
             scaled = (2 * rows + 1) * weight
@@ -76,14 +77,13 @@ class Mixture:
                 (scaled - 1) // (2 * left),
                 scaled // np.maximum(2 * (weight - left), 1),
             )
-        positions = np.full(len(self.weights), MAX_POSITION)
-        positions[self._leaves] = np.minimum(rows, MAX_POSITION)
+        positions = np.full(len(sources), MAX_POSITION)
+        positions[present] = np.minimum(rows, MAX_POSITION)
         return positions
 
-    def _paths(self) -> list[tuple[Ints, Ints, Ints]]:
+    def _paths(self, leaf: Ints) -> list[tuple[Ints, Ints, Ints]]:
         """For each level from the root down: the node that each leaf is under."""
-        leaf = np.arange(len(self._leaves))
-        low, high = np.zeros_like(leaf), np.full_like(leaf, len(leaf))
+        low, high = np.zeros_like(leaf), np.full_like(leaf, len(self._leaves))
         levels = []
         for _ in range(self._depth):
             middle = (low + high + 1) >> 1

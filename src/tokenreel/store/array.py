@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR
 from tokenreel.store.mappings import Ints, Mapping, gather, gather_is_safe, will_need
+from tokenreel.store.origins import Origin, Wanted, find_documents, origins_at
 from tokenreel.store.shard import END
 from tokenreel.store.tracked import TrackedFile
 
 __all__ = [
     "Ints",
+    "Pieces",
     "ShardFiles",
     "TokenArray",
     "by_shard",
@@ -30,6 +32,8 @@ __all__ = [
 class ShardFiles:
     tokens: TrackedFile
     ends: TrackedFile  # small, so it is always hashed before its first use
+    origins: TrackedFile
+    line_offset: int
     token_size: int
     _ends_rise: bool = False
 
@@ -44,6 +48,14 @@ class ShardFiles:
                 )
             self._ends_rise = True
         return ends
+
+    def origins_at(self, documents: Sequence[int]) -> list[Origin]:
+        self.origins.check()
+        return origins_at(self.origins.path, self.line_offset, documents)
+
+    def find(self, wanted: Wanted) -> Iterator[int]:
+        self.origins.check()
+        return find_documents(self.origins.path, self.line_offset, wanted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +79,12 @@ class TokenArray:
 
     def read(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
         """The tokens of many spans, end to end, from files that were unchanged throughout."""
-        for _ in range(2):  # a file may have been replaced by a good copy
+        for _ in range(3):  # files may have been replaced by good copies
             addresses, sizes, held = self._locate(starts, lengths)
-            if not gather_is_safe() and any(file.check() != stamp for file, _, stamp in held):
+            if not gather_is_safe() and _changed(held):
                 continue
             data = gather(addresses, sizes)
-            if all(file.check() == stamp for file, _, stamp in held) and data is not None:
+            if not _changed(held) and data is not None:
                 return data.view(self.dtype)
         folder = os.path.dirname(held[0][0].path)
         raise DataError(f"the disk failed to read a shard in or near {folder}. {REPAIR}")
@@ -118,6 +130,27 @@ class TokenArray:
             starts[where] = base + np.where(local > 0, ends[local - 1], 0)
             stops[where] = base + ends[local]
         return starts, stops
+
+    def pieces(self, starts: Ints, lengths: Ints) -> "Pieces":
+        """Cut spans at the boundaries of documents."""
+        first, last = np.split(self.document_at(np.concatenate([starts, starts + lengths - 1])), 2)
+        span, documents = ranges(first, last - first + 1)
+        begins = self.document_spans(documents)[0]
+        inside = np.maximum(begins, starts[span])
+        offsets = starts_of(lengths)
+        edges = np.append(offsets[span] + inside - starts[span], offsets[-1])
+        return Pieces(edges, documents, inside - begins)
+
+
+class Pieces(NamedTuple):
+    edges: Ints  # with the spans laid end to end: where each piece starts, then the total
+    documents: Ints
+    starts: Ints  # in its document
+
+
+def _changed(held: list[tuple[TrackedFile, Mapping, object]]) -> int:
+    """How many files are not as they were mapped. Each is looked at, so one retry serves all."""
+    return sum(file.check() != stamp for file, _, stamp in held)
 
 
 def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:

@@ -1,8 +1,11 @@
-"""Immutable files, which carry their hash in their name."""
+"""Writing files durably, and checking them. A dataset's carry their hash in their name."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from tokenreel.errors import DataError
 from tokenreel.store.manifest import File
@@ -36,6 +39,21 @@ def write_file(folder: Path, stem: str, suffix: str, data: bytes) -> File:
     file = NewFile(folder, stem, suffix)
     file.write(data)
     return file.finish()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole and durable, or else leaves the old one as it was."""
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
 
 
 def sync(path: Path) -> None:

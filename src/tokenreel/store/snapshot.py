@@ -64,7 +64,7 @@ class Snapshot:
         self._earlier: dict[tuple[str, int, str], TrackedFile] = {}
         if previous and not known:
             shards = (shard for data in previous._splits.values() for shard in data.array.shards)
-            files = (file for shard in shards for file in (shard.tokens, shard.ends))
+            files = (file for shard in shards for file in (shard.tokens, shard.ends, shard.origins))
             self._earlier = {(file.path, file.size, file.sha256): file for file in files}
         self._hashing = trust._replace(hash_first=True)
         self._check_folder = functools.cache(trust.check_inside)
@@ -154,7 +154,9 @@ class Snapshot:
         tracked = {
             kind: self._track(file, hash_first=kind == "ends") for kind, file in files.items()
         }
-        return ShardFiles(tracked["tokens"], tracked["ends"], width)
+        return ShardFiles(
+            tracked["tokens"], tracked["ends"], tracked["origins"], shard.line_offset, width
+        )
 
     def _track(self, file: File, hash_first: bool = False) -> TrackedFile:
         key = f"{self.root}/{file.path}", file.size, file.sha256

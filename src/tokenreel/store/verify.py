@@ -12,8 +12,9 @@ from tokenreel.pool import usable_cores
 from tokenreel.store.array import ShardFiles
 from tokenreel.store.files import REPAIR, check_size, damaged, sha256_of
 from tokenreel.store.manifest import File, Manifest, Shard
+from tokenreel.store.origins import read_origins
 from tokenreel.store.records import read_head
-from tokenreel.store.shard import DTYPES, read_origins
+from tokenreel.store.shard import DTYPES
 from tokenreel.store.snapshot import Snapshot
 
 _MOST_NAMED = 20

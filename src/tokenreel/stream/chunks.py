@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from tokenreel.errors import BuildError, UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.store.array import Ints, TokenArray, ranges, starts_of
+from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.plan import Pin, Plan
+from tokenreel.stream.quarantine import fill, stretches_in
 from tokenreel.stream.readahead import Temperature
 from tokenreel.stream.selection import Selection, Selector, Share
 from tokenreel.stream.settings import Settings
@@ -35,10 +36,16 @@ class Chunk(NamedTuple):
     lengths: Ints
     tokens: NDArray[Any]  # the rows, end to end, as narrow as they are stored
     breaks: Ints  # with `document_mask`: the indexes of tokens at which a segment starts
+    blanks: Ints  # the start and stop of each stretch of quarantined tokens, which are zero
     documents: Ints  # these three are for layout="documents"
     window_starts: Ints
     crop_offsets: Ints
     pins: Sequence[Pin] = ()  # when following: the shards now relied on, if they have changed
+
+    def part(self, first: int, stop: int) -> tuple[NDArray[Any], Ints, Ints]:
+        """The tokens, lengths and blanks of some of its rows."""
+        low, high = int(self.lengths[:first].sum()), int(self.lengths[:stop].sum())
+        return self.tokens[low:high], self.lengths[first:stop], stretches_in(self.blanks, low, high)
 
 
 class Waiting(NamedTuple):
@@ -55,9 +62,9 @@ class Request(NamedTuple):
     max_steps: int | None = None  # the stream ends before this step
 
 
-def check_share(settings: Settings, share: Share) -> None:
-    share.check(settings.global_batch_size)
-    tokens = settings.global_batch_size // share.world_size * settings.width
+def check_share(settings: Settings, batch_size: int, share: Share) -> None:
+    share.check(batch_size)
+    tokens = batch_size // share.world_size * settings.width
     if tokens > MAX_STEP_TOKENS:
         raise UsageError(
             f"one rank's step would have {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,}. "
@@ -68,7 +75,6 @@ def check_share(settings: Settings, share: Share) -> None:
 def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chunk | Waiting]:
     """Every step from the cursor on, across epochs. The first chunk is one step, to come soon."""
     dataset, plan, cursor, share, max_steps = request
-    check_share(plan.settings, share)
     while True:
         selector = Selector(catalog, dataset, plan)
         plan, ordering = selector.plan, selector.ordering
@@ -79,7 +85,9 @@ def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chu
         except UnavailableError:
             first = None
         if first is not None:
-            for chunk in _chunks(selector, cursor.seed, range(first, stop), share, chunk_bytes):
+            for size in ordering.batch_sizes(first, max_steps):
+                check_share(plan.settings, size, share)
+            for chunk in chunks(selector, cursor.seed, range(first, stop), share, chunk_bytes):
                 cursor = chunk.cursors[-1]
                 yield chunk._replace(pins=news) if news else chunk
                 news = ()
@@ -102,21 +110,22 @@ def _progress(selector: Selector) -> str:
     return f"the build has made {tokens:,} tokens, enough for {selector.ordering.ready_steps} steps"
 
 
-def _chunks(
+def chunks(
     selector: Selector, seed: int, steps: range, share: Share, chunk_bytes: int
 ) -> Iterator[Chunk]:
-    settings = selector.plan.settings
-    rows = settings.global_batch_size // share.world_size
-    step_bytes = rows * settings.width * selector.array.dtype.itemsize
-    per_chunk = min(max(chunk_bytes // step_bytes, 1), _CHUNK_STEPS)
-    most = per_chunk * min(
-        max(max(_SELECTION_ROWS, chunk_bytes // 256) // (per_chunk * rows), 1), 64
-    )
-    count, temperature = 1, Temperature()
-    while steps:
-        selection = selector.select(seed, steps[:count], share)
-        yield from read(selector, selection, seed, steps[:count], per_chunk, temperature)
-        steps, count = steps[count:], min(max(count * 4, per_chunk), most)
+    """No chunk crosses a skip or a change of batch size."""
+    timeline, count, temperature = selector.ordering.timeline, 1, Temperature()
+    for run in timeline.delivered(steps):
+        rows = -(-timeline.batch_size(run.start) // share.world_size)
+        step_bytes = rows * selector.plan.settings.width * selector.array.dtype.itemsize
+        per_chunk = min(max(chunk_bytes // step_bytes, 1), _CHUNK_STEPS)
+        ahead = max(_SELECTION_ROWS, chunk_bytes // 256) // (per_chunk * rows)
+        most = per_chunk * min(max(ahead, 1), 64)
+        while run:
+            some, run = run[: min(count, most)], run[min(count, most) :]
+            selection = selector.select(seed, some, share)
+            yield from read(selector, selection, seed, some, per_chunk, temperature)
+            count = min(max(count * 4, per_chunk), most)
 
 
 def read(
@@ -130,15 +139,20 @@ def read(
     settings, array, spans = selector.plan.settings, selector.array, selection.spans
     row_starts, span_starts = starts_of(selection.step_rows), starts_of(spans.counts)
     token_starts, lengths = starts_of(spans.lengths), selection.lengths
-    breaks = documents = window_starts = crops = np.empty(0, np.int64)
-    if settings.document_mask:
-        breaks = _breaks(array, spans.starts, spans.lengths)
+    breaks = blanks = documents = window_starts = crops = np.empty(0, np.int64)
+    if settings.document_mask or selector.quarantine:
+        edges, owners, _ = array.pieces(spans.starts, spans.lengths)
+        breaks = edges[:-1] if settings.document_mask else breaks
+        step_starts = token_starts[span_starts[row_starts]]
+        in_steps = steps.start + step_starts.searchsorted(edges[:-1], "right") - 1
+        held = np.flatnonzero(selector.quarantine.holds(owners, in_steps))
+        blanks = np.stack([edges[held], edges[held + 1]], axis=1).ravel()
     if settings.layout == "documents":
         documents, crops = array.document_at(spans.starts), selection.crops
         window_starts = spans.starts - crops - array.document_spans(documents)[0]
         documents -= selector.document_bases[selection.sources]
 
-    cursors = selector.ordering.timeline.cursors(seed, range(steps.start, steps.stop + 1))
+    cursors = selector.ordering.timeline.cursors(seed, steps)
     announced = 0
     for first in range(0, len(steps), per_chunk):
         stop = min(first + per_chunk, len(steps))
@@ -151,6 +165,8 @@ def read(
                 coming, announced = slice(max(announced, pieces.start), horizon), horizon
                 array.announce(spans.starts[coming], spans.lengths[coming])
             tokens = array.read(spans.starts[pieces], spans.lengths[pieces])
+        blanked = stretches_in(blanks, low, high)
+        fill(tokens, blanked, 0)
         yield Chunk(
             first_step=steps[first],
             cursors=cursors[first : stop + 1],
@@ -160,16 +176,8 @@ def read(
             lengths=lengths[rows],
             tokens=tokens,
             breaks=breaks[breaks.searchsorted(low) : breaks.searchsorted(high)] - low,
+            blanks=blanked,
             documents=documents[rows],
             window_starts=window_starts[rows],
             crop_offsets=crops[rows],
         )
-
-
-def _breaks(array: TokenArray, starts: Ints, lengths: Ints) -> Ints:
-    """With the spans laid end to end: where each span, and each document inside one, starts."""
-    first, last = np.split(array.document_at(np.concatenate([starts, starts + lengths - 1])), 2)
-    span, documents = ranges(first + 1, last - first)
-    offsets = starts_of(lengths)[:-1]
-    inside = offsets[span] + array.document_spans(documents)[0] - starts[span]
-    return np.sort(np.concatenate([offsets, inside]))

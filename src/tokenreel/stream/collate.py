@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenreel.store.array import Ints, starts_of
+from tokenreel.stream.quarantine import fill
 from tokenreel.stream.settings import Settings
 
 IGNORED = -100  # the target that cross-entropy skips
@@ -16,8 +17,24 @@ class Collated(NamedTuple):
     loss_tokens: int
 
 
-def collate(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Settings) -> Collated:
-    """Rows lie end to end in `tokens`, and segments start at `breaks`. No rows give a filler."""
+def collate(
+    tokens: NDArray[Any], lengths: Ints, breaks: Ints, blanks: Ints, settings: Settings
+) -> Collated:
+    """Rows lie end to end in `tokens`, and segments start at `breaks`. No rows give a filler.
+
+    The tokens in `blanks` become padding, with no loss.
+    """
+    if not len(blanks):
+        return _shaped(tokens, lengths, breaks, settings)
+    marked = tokens.astype(np.int64)
+    fill(marked, blanks, IGNORED)
+    inputs, _ = _shaped(marked, lengths, breaks, settings)
+    inputs["input_ids"][inputs["input_ids"] == IGNORED] = settings.pad_id
+    targets = inputs["targets"] if settings.shift else inputs["labels"][:, 1:]
+    return Collated(inputs, int((targets != IGNORED).sum()))
+
+
+def _shaped(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Settings) -> Collated:
     shift, rows = int(settings.shift), len(lengths)
     target_key = "targets" if shift else "labels"
     if settings.layout == "packed" and rows and not settings.document_mask:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.shard import Origin, read_origins
+from tokenreel.store.origins import Origin, read_origins
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import read
@@ -109,5 +109,6 @@ class Rows:
         row = operator.index(index) % len(self)
         selector, step = self._selector, range(row, row + 1)
         [chunk] = read(selector, selector.select(0, step, Share()), 0, step, 1, Temperature())
-        inputs, _ = collate(chunk.tokens, chunk.lengths, chunk.breaks, selector.plan.settings)
+        settings = selector.plan.settings
+        inputs, _ = collate(chunk.tokens, chunk.lengths, chunk.breaks, chunk.blanks, settings)
         return {key: array[0] for key, array in inputs.items()}

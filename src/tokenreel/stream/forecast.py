@@ -10,8 +10,9 @@ from tokenreel.errors import UsageError
 from tokenreel.order.mixture import MAX_POSITION
 from tokenreel.store.array import Ints, ranges, starts_of
 from tokenreel.stream.collate import input_lengths, padded_width
-from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.ordering import Ordering, make_timeline
 from tokenreel.stream.selection import Selection, Selector, Share
+from tokenreel.stream.settings import MAX_BATCH_ROWS
 from tokenreel.values import Value
 
 _BLOCK_ROWS = 65_536
@@ -30,18 +31,21 @@ class Forecast(Value, frozen=True):
     rows: int
     tokens: int
     dropped_rows: int  # skipped at the ends of epochs
+    skipped_steps: int
     padding_tokens: int  # in rows; filler rows are not counted
     unbucketed_padding_tokens: int | None  # what it would be without `bucket_steps`
     sources: dict[str, SourceForecast]
 
 
-def _selections(selector: Selector, seed: int, steps: range) -> Iterator[Selection]:
-    """The rows of `steps` for all ranks together, a block of steps at a time."""
-    settings = selector.plan.settings
+def _selections(selector: Selector, steps: range) -> Iterator[tuple[range, Selection]]:
+    """The delivered rows of `steps` for all ranks together, a block of steps at a time."""
+    settings, timeline = selector.plan.settings, selector.ordering.timeline
     group = max(settings.bucket_steps, 1)
-    block = max(_BLOCK_ROWS // (settings.global_batch_size * group), 1) * group
-    for first in range(0, len(steps), block):
-        yield selector.select(seed, steps[first : first + block], Share())
+    for run in timeline.delivered(steps):
+        block = max(_BLOCK_ROWS // (timeline.batch_size(run.start) * group), 1) * group
+        for first in range(0, len(run), block):
+            some = run[first : first + block]
+            yield some, selector.select(settings.seed, some, Share())
 
 
 def epoch_rows(
@@ -49,8 +53,7 @@ def epoch_rows(
 ) -> Iterator[tuple[Ints, Ints]]:
     """The sources and ids of the rows that an epoch delivers, in order, a block at a time."""
     steps = selector.ordering.epoch_steps(epoch, max_steps)
-    blocks = _selections(selector, selector.plan.settings.seed, steps)
-    return ((block.sources, block.ids) for block in blocks)
+    return ((block.sources, block.ids) for _, block in _selections(selector, steps))
 
 
 def forecast(
@@ -64,23 +67,28 @@ def forecast(
     if plan.growing:
         raise UsageError("the build is not finished, so its sizes are unknown. Ask when it is.")
     timeline, unbucketed = ordering.timeline, None
-    batching = world_size, Share(0, world_size).micro_batch(timeline.batch_size, micro_batch_size)
+    batching = world_size, micro_batch_size or MAX_BATCH_ROWS
     if max_steps is None:
         max_steps = timeline.steps if timeline.end < MAX_POSITION else len(timeline.epoch_steps(0))
     steps = range(min(max_steps, timeline.steps))
     reached = min(timeline.start(len(steps)), timeline.end)
 
-    supply = np.minimum(ordering.sizes.astype(object) * (settings.max_passes or 1), MAX_POSITION)
-    supply = supply.astype(np.int64)
-    last_rows = ordering.blend.positions(supply - 1).tolist()
+    Share(0, world_size).micro_batch(timeline.batch_size(max(len(steps) - 1, 0)), micro_batch_size)
+    runs = list(timeline.delivered(steps))
+    skipped = len(steps) - sum(map(len, runs))
+
+    passes, everyone = ordering.blend.passes, np.arange(len(plan.pins))
+    supply = np.array([passes.draws_in(i, settings.max_passes or 1) for i in range(len(everyone))])
+    last_rows = ordering.blend.positions(everyone, supply - 1).tolist()
     ends = [timeline.step_from(row + 1) - 1 if row < reached else -1 for row in last_rows]
     if settings.layout == "packed":
-        rows = _delivered(ordering, steps)
+        rows = sum((_delivered(ordering, run) for run in runs), np.zeros_like(everyone))
         tokens, padding = rows.astype(object) * settings.seq_len, 0
     else:
         rows, tokens, padding, filled = _walk(selector, steps, batching, supply)
     if settings.bucket_steps:
-        ends, plain_order = filled.tolist(), copy.copy(selector)  # rows do not come as drawn
+        ends = ends if skipped else filled.tolist()  # rows do not come as drawn
+        plain_order = copy.copy(selector)
         plain_order.plan = replace(plan, settings=replace(settings, bucket_steps=0))
         unbucketed = _walk(plain_order, steps, batching, supply)[2]
     sources = {}
@@ -89,28 +97,25 @@ def forecast(
         sources[pin.name] = SourceForecast(
             rows=int(rows[i]),
             tokens=int(tokens[i]),
-            passes=int(rows[i]) / int(ordering.sizes[i]),
+            passes=passes.done(i, int(rows[i])),
             runs_out_at_step=None if ends[i] < 0 or settings.row_ids else ends[i],
             remainder_tokens=remainder if settings.layout == "packed" else 0,
         )
-    delivered = int(rows.sum())
-    return Forecast(
-        len(steps), delivered, int(tokens.sum()), reached - delivered, padding, unbucketed, sources
-    )
+    whole = make_timeline(settings, [replace(p, skip_to=0) for p in plan.phases], timeline.epochs)
+    dropped = reached - whole.rows(steps) if settings.epoch_end == "drop" else 0
+    totals = len(steps), int(rows.sum()), int(tokens.sum())
+    return Forecast(*totals, dropped, skipped, padding, unbucketed, sources)
 
 
-def _delivered(ordering: Ordering, steps: range) -> Ints:
-    """Each source's rows in the run's first steps. Only the dropped ones are gone through."""
-    timeline = ordering.timeline
-    stop = timeline.span(steps[-1]).stop if steps else 0
-    rows = ordering.counts(stop)
-    tail = timeline.epoch_rows % timeline.batch_size
-    if timeline.epoch_end == "drop" and tail:
-        dropped = max(stop - 1, 0) // timeline.epoch_rows * tail
-        for first in range(0, dropped, _BLOCK_ROWS):
-            epochs, places = np.divmod(np.arange(first, min(first + _BLOCK_ROWS, dropped)), tail)
-            sources, _ = ordering.rows(0, (epochs + 1) * timeline.epoch_rows - tail + places)
-            rows = rows - np.bincount(sources, minlength=len(rows))
+def _delivered(ordering: Ordering, run: range) -> Ints:
+    """Each source's rows in a run of steps. Only the dropped ones are gone through."""
+    extent, (tails, length) = ordering.timeline.extent(run), ordering.timeline.dropped(run)
+    rows = ordering.counts(extent.stop) - ordering.counts(extent.start)
+    dropped = len(tails) * length
+    for first in range(0, dropped, _BLOCK_ROWS):
+        tail, places = np.divmod(np.arange(first, min(first + _BLOCK_ROWS, dropped)), length)
+        sources, _ = ordering.rows(0, tails.start + tail * tails.step + places)
+        rows = rows - np.bincount(sources, minlength=len(rows))
     return rows
 
 
@@ -124,14 +129,14 @@ def _walk(
     """
     settings, count = selector.plan.settings, len(selector.plan.pins)
     rows, tokens, padding = np.zeros(count, np.int64), np.zeros(count, np.int64), 0
-    filled, step = np.full(count, -1), 0
-    for selection in _selections(selector, settings.seed, steps):
+    filled = np.full(count, -1)
+    for some, selection in _selections(selector, steps):
         lengths = input_lengths(selection.lengths, settings)
         added = np.bincount(selection.sources, minlength=count)
         for source in np.flatnonzero((rows < supply) & (supply <= rows + added)):
             row = np.flatnonzero(selection.sources == source)[supply[source] - rows[source] - 1]
-            filled[source] = step + np.cumsum(selection.step_rows).searchsorted(row, "right")
-        rows, step = rows + added, step + len(selection.step_rows)
+            filled[source] = some[np.cumsum(selection.step_rows).searchsorted(row, "right")]
+        rows = rows + added
         np.add.at(tokens, selection.sources, lengths)
         if not settings.flatten:
             firsts = _batch_starts(selection.step_rows, batching)

@@ -1,18 +1,20 @@
 """A plan's global order: which row of which source stands at each position. It reads no data."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tokenreel.errors import UnavailableError, UsageError
-from tokenreel.order.blend import Blend
+from tokenreel.order.blend import Blend, Mix
+from tokenreel.order.epochs import Epochs
 from tokenreel.order.keys import Ints, Keys, derive, root_key
 from tokenreel.order.mixture import MAX_POSITION, Mixture
 from tokenreel.order.shuffles import SHUFFLES
-from tokenreel.order.timeline import Cursor, Timeline
+from tokenreel.order.timeline import Cursor, Resize, Timeline
 from tokenreel.stream.plan import Phase, Plan
-from tokenreel.stream.settings import MAX_LEAVING
+from tokenreel.stream.settings import MAX_LEAVING, Settings
 from tokenreel.values import suggest
 
 
@@ -26,48 +28,81 @@ class Ordering:
         # A followed source may have no rows yet. `ready_steps` keeps this stand-in from being read.
         self._totals = np.maximum([pin.rows for pin in plan.pins], 1)
         self.sizes = subset_sizes(self._totals.tolist(), settings.max_rows)
-        self._listed = _listed_rows(plan)
+        self._listed, self._shuffle = _listed_rows(plan), SHUFFLES[settings.shuffle or "none"]
 
         passes = settings.max_passes or (MAX_POSITION if settings.on_exhausted == "repeat" else 1)
-        limits = tuple(min(size * passes, MAX_POSITION) for size in self.sizes.tolist())
-        if passes < MAX_POSITION and settings.on_exhausted != "stop" and len(limits) > MAX_LEAVING:
+        count = len(plan.pins)
+        if passes < MAX_POSITION and settings.on_exhausted != "stop" and count > MAX_LEAVING:
             raise UsageError(
                 f"at most {MAX_LEAVING:,} sources can leave a mix one by one, and this run has "
-                f"{len(limits):,}. Use on_exhausted='stop', no weights, or fewer sources."
+                f"{count:,}. Use on_exhausted='stop', no weights, or fewer sources."
             )
-        self.blend = _blend(plan.phases, limits, settings.on_exhausted == "stop")
-        self.timeline = Timeline(
-            len(self._listed[0]) if self._listed else int(self.sizes.sum()),
-            settings.global_batch_size,
-            settings.epoch_end,
-            self.blend.end,
-        )
-        if self.timeline.drops_all and not plan.growing:
-            raise UsageError(
-                f"an epoch has {self.timeline.epoch_rows} rows, fewer than a global batch of "
-                f"{settings.global_batch_size}, so epoch_end='drop' would drop them all. Use a "
-                "smaller batch or another epoch_end."
-            )
+        mixes = _mixes(plan.phases, self.sizes)
+        self.blend = _blend(mixes, passes, settings.on_exhausted == "stop")
+        lengths = [(mix.start, sum(mix.sizes)) for mix in mixes]
+        if self._listed or plan.growing:  # while a build runs, its first epoch has no known end
+            lengths = [(0, len(self._listed[0]) if self._listed else MAX_POSITION)]
+        self.timeline = make_timeline(settings, plan.phases, Epochs(lengths), self.blend.end)
         self.ready_steps = self._ready_steps() if plan.growing else self.timeline.steps
 
     @functools.cached_property
     def phase_steps(self) -> list[int]:
-        return [self.timeline.step_from(phase.start) for phase in self.plan.phases]
+        """Where the weights or the batch size change."""
+        return [self.timeline.step_from(p.start) for p in self.plan.phases if p.reorders]
 
     def rows(self, seed: int, positions: Ints) -> tuple[Ints, Ints]:
         """The source (an index into the pins) and the row id at each position."""
         if self._listed:
-            place = positions % self.timeline.epoch_rows
+            place = positions % len(self._listed[0])
             return self._listed[0][place], self._listed[1][place]
         settings = self.plan.settings
         sources, draws = self.blend.draw(positions)
-        sizes = self.sizes[sources]
-        passes, places = np.divmod(draws, sizes)
-        keys = derive(self.source_keys(seed, "shuffle")[sources], passes)
-        ids = SHUFFLES[settings.shuffle or "none"](places, sizes, keys, settings.block_rows)
+        passes, lows, sizes, places = self.blend.passes.find(sources, draws)
+        keys = self._pass_keys(seed, sources, passes, lows)
+        ids = lows + self._shuffle.row_at(places, sizes, keys, settings.block_rows)
         if settings.max_rows:  # the subset is spread evenly through each source
             ids = (ids.astype(object) * self._totals[sources] // sizes).astype(np.int64)
         return sources, ids
+
+    def positions(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
+        """The inverse of `rows`: the positions in a range that have a row, in order."""
+        found: Iterator[int]
+        if self._listed:
+            sources, ids = self._listed
+            places = np.flatnonzero((sources == source) & (ids == row)).tolist()
+            starts = range(within.start - within.start % len(ids), within.stop, len(ids))
+            found = (start + place for start in (starts if places else ()) for place in places)
+        else:
+            found = self._drawn_at(seed, source, row, within)
+        return (position for position in found if position in within)
+
+    def after_next_pass(self, source: int, position: int) -> int:
+        """Where a source ends the first pass that it starts at or after a position."""
+        if self._listed:
+            length = len(self._listed[0])
+            return (-(-position // length) + 1) * length
+        passes, drawn = self.blend.passes, int(self.counts(position)[source])
+        begun = passes.number(source, drawn - 1) + 1 if drawn else 0
+        last = np.array([passes.draws_in(source, begun + 1) - 1])
+        return min(int(self.blend.positions(np.array([source]), last)[0]) + 1, MAX_POSITION)
+
+    def _drawn_at(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
+        size, total = int(self.sizes[source]), int(self._totals[source])
+        kept = -(-row * size // total)  # its id in the subset of `max_rows`
+        if kept * total // size != row:
+            return
+        draws = range(*(int(self.counts(edge)[source]) for edge in (within.start, within.stop)))
+        segments = self.blend.passes.holding(source, kept, draws)
+        while some := list(itertools.islice(segments, 4096)):
+            firsts, passes, lows, sizes = np.array(some).T
+            sources = np.full_like(firsts, source)
+            keys = self._pass_keys(seed, sources, passes, lows)
+            places = self._shuffle.place_of(kept - lows, sizes, keys, self.plan.settings.block_rows)
+            yield from self.blend.positions(sources, firsts + places).tolist()
+
+    def _pass_keys(self, seed: int, sources: Ints, passes: Ints, lows: Ints) -> Keys:
+        keys = derive(self.source_keys(seed, "shuffle")[sources], passes)
+        return np.where(lows > 0, derive(~keys, lows), keys) if lows.any() else keys
 
     def source_keys(self, seed: int, purpose: str) -> Keys:
         return np.array([root_key(seed, purpose, name) for name in self.plan.names], np.uint64)
@@ -92,18 +127,31 @@ class Ordering:
         steps = self.timeline.epoch_steps(epoch)
         return steps if max_steps is None else steps[: max(max_steps - steps.start, 0)]
 
+    def batch_sizes(self, step: int, max_steps: int | None) -> set[int]:
+        """Those of the steps still to be delivered, or else that of this step."""
+        timeline = self.timeline
+        runs = timeline.delivered(range(step, MAX_POSITION if max_steps is None else max_steps))
+        return {timeline.batch_size(run.start) for run in runs} or {timeline.batch_size(step)}
+
     def step_at(self, cursor: Cursor) -> int:
-        batch_size = self.timeline.batch_size
-        if self.plan.growing and (cursor.epoch or cursor.offset > self.ready_steps * batch_size):
+        ready = self.timeline.start(self.ready_steps)
+        if self.plan.growing and (cursor.epoch or cursor.offset > ready):
             raise self._not_built(f"epoch {cursor.epoch}, offset {cursor.offset}")
-        return self.timeline.step_at(cursor) if cursor.epoch or cursor.offset else 0
+        return self.timeline.step_at(cursor)
 
     def cursor_at(self, seed: int, step: int) -> Cursor:
         if self.plan.growing and step > self.ready_steps:
             raise self._not_built(f"step {step}")
         if not 0 <= step <= self.ready_steps:
             raise UsageError(f"there is no step {step}: the run has steps 0 to {self.ready_steps}.")
-        return self.timeline.cursor(seed, step) if step else Cursor(seed, 0, 0)
+        return self.timeline.cursor(seed, step)
+
+    def check_steps(self, steps: range) -> None:
+        if steps.stop > self.ready_steps:
+            if self.plan.growing:
+                raise self._not_built(f"step {steps.stop - 1}")
+            last = self.ready_steps - 1
+            raise UsageError(f"there is no step {steps.stop - 1}: the run has steps 0 to {last}.")
 
     def _ready_steps(self) -> int:
         """While a build runs: how many steps, with the cursor after them, can no longer change."""
@@ -112,11 +160,12 @@ class Ordering:
         final = [
             pin.rows // window * window if pin.build else MAX_POSITION for pin in self.plan.pins
         ]
+        everyone = np.arange(len(final))
+        rows = min(int(self.blend.positions(everyone, np.array(final)).min()), self.blend.end)
+        known = sum(pin.rows for pin in self.plan.pins)
         # The epoch must be known to go on after the step: by one row, or by a step under `drop`.
-        margin = timeline.batch_size if settings.epoch_end == "drop" else 1
-        known = sum(pin.rows for pin in self.plan.pins) - margin
-        rows = min(int(self.blend.positions(np.array(final)).min()), known, self.blend.end)
-        steps = max(rows, 0) // timeline.batch_size
+        steps = timeline.step_from(known + 1) - 2 if settings.epoch_end == "drop" else known
+        steps = max(min(steps, timeline.step_from(min(rows + 1, known)) - 1), 0)
         if not settings.bucket_steps or not steps:
             return steps
         since = max(step for step in self.phase_steps if step <= steps)
@@ -128,9 +177,30 @@ class Ordering:
         )
 
 
-@functools.lru_cache(maxsize=4)  # every rank asks for the same, and 1,000 sources take seconds
-def _blend(phases: tuple[Phase, ...], limits: tuple[int, ...], stop: bool) -> Blend:
-    return Blend([(phase.start, phase.weights) for phase in phases], np.array(limits), stop)
+def make_timeline(
+    settings: Settings, phases: Sequence[Phase], epochs: Epochs, end: int = MAX_POSITION
+) -> Timeline:
+    sizes = [Resize(0, settings.global_batch_size)]
+    for phase in phases:
+        if phase.global_batch_size or phase.revives:
+            size = phase.global_batch_size or sizes[-1].batch_size
+            sizes.append(Resize(phase.start, size, phase.revives))
+    skips = [range(phase.start, phase.skip_to) for phase in phases if phase.skip_to]
+    return Timeline(epochs, sizes, settings.epoch_end, end, skips)
+
+
+def _mixes(phases: Sequence[Phase], sizes: Ints) -> tuple[Mix, ...]:
+    mixes, current = [], phases[0].rows or tuple(sizes.tolist())
+    for phase in phases:
+        if phase.rows:
+            current = tuple(map(max, current, phase.rows))
+        if phase.weights:
+            mixes.append(Mix(phase.start, phase.weights, current))
+    return tuple(mixes)
+
+
+# Every rank asks for the same, and 1,000 sources that run out one by one take seconds.
+_blend = functools.lru_cache(maxsize=4)(Blend)
 
 
 def subset_sizes(rows: Sequence[int], max_rows: int | None) -> Ints:

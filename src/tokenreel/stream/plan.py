@@ -8,8 +8,20 @@ import msgspec
 from tokenreel.errors import UsageError
 from tokenreel.order.mixture import MAX_POSITION, MAX_WEIGHT
 from tokenreel.store.manifest import Count
-from tokenreel.stream.settings import MAX_PHASES, MAX_SOURCES, Settings, check_settings
+from tokenreel.stream.settings import (
+    MAX_BATCH_ROWS,
+    MAX_PHASES,
+    MAX_QUARANTINED,
+    MAX_SOURCES,
+    Settings,
+    check_settings,
+)
 from tokenreel.values import Value
+
+
+class DocumentRef(Value, frozen=True, order=True):
+    source: str  # its name in this run
+    number: Count = 0
 
 
 class Pin(Value, frozen=True, kw_only=True):
@@ -24,10 +36,25 @@ class Pin(Value, frozen=True, kw_only=True):
     rows: Count = 0
     build: str = ""  # the build being followed, which may add more; empty once the size is final
 
+    @property
+    def reference(self) -> str:
+        return f"{self.dataset}:{self.source}" if self.dataset else self.source
 
-class Phase(Value, frozen=True, kw_only=True):
-    start: Count = 0  # a position in the global order
-    weights: tuple[Count, ...]  # one for each pin
+
+class Phase(Value, frozen=True, kw_only=True, omit_defaults=True):
+    """What changes at a position of the global order. What is left empty stays as it was."""
+
+    start: Count = 0
+    weights: tuple[Count, ...] = ()  # one for each pin
+    rows: tuple[Count, ...] = ()  # how many of each pin's rows are read; by default, all
+    global_batch_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH_ROWS)] = 0
+    revives: bool = False  # the run had ended here, inside a step, which stays short
+    skip_to: Count = 0  # the steps from here up to that position are not delivered
+    quarantine: tuple[DocumentRef, ...] = ()
+
+    @property
+    def reorders(self) -> bool:
+        return bool(self.weights or self.global_batch_size)
 
 
 class Plan(Value, frozen=True):
@@ -46,8 +73,10 @@ class Plan(Value, frozen=True):
             and sum(pin.rows for pin in self.pins) <= MAX_POSITION
             and starts[0] == 0
             and all(a < b <= MAX_POSITION for a, b in itertools.pairwise(starts))
-            and all(len(phase.weights) == len(names) for phase in self.phases)
-            and all(0 < sum(phase.weights) <= MAX_WEIGHT for phase in self.phases)
+            and self.phases[0].weights
+            and all(_fits(phase, self.pins) for phase in self.phases)
+            and sum(len(phase.quarantine) for phase in self.phases) <= MAX_QUARANTINED
+            and {ref.source for phase in self.phases for ref in phase.quarantine} <= set(names)
         ):
             raise UsageError("the plan is inconsistent. Use one as it was resolved or saved.")
 
@@ -58,3 +87,18 @@ class Plan(Value, frozen=True):
     @property
     def growing(self) -> bool:
         return any(pin.build for pin in self.pins)
+
+
+def _fits(phase: Phase, pins: tuple[Pin, ...]) -> bool:
+    if not phase.weights:
+        return not phase.rows and phase.skip_to <= MAX_POSITION
+    return (
+        len(phase.weights) == len(pins)
+        and 0 < sum(phase.weights) <= MAX_WEIGHT
+        and len(phase.rows) in (0, len(pins))
+        and phase.skip_to <= MAX_POSITION
+        and all(
+            rows <= pin.rows and (rows or not weight)
+            for rows, pin, weight in zip(phase.rows, pins, phase.weights, strict=False)
+        )
+    )

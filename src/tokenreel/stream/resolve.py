@@ -6,15 +6,18 @@ from decimal import Context, Decimal
 from msgspec.structs import replace
 
 from tokenreel.errors import MismatchError, NotFoundError, UsageError
+from tokenreel.order.epochs import Epochs
 from tokenreel.order.mixture import MAX_POSITION, integer_weights
 from tokenreel.order.timeline import Timeline
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.ordering import Ordering, subset_sizes
+from tokenreel.stream.ordering import Ordering, make_timeline, subset_sizes
 from tokenreel.stream.pins import index_together, pin_source, pinned_build
 from tokenreel.stream.plan import Phase, Pin, Plan
-from tokenreel.stream.settings import MAX_WEIGHTS, Change, Settings
+from tokenreel.stream.settings import MAX_WEIGHTS, Settings
 from tokenreel.values import suggest
+
+Weights = Mapping[str, float]
 
 
 def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
@@ -36,16 +39,16 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
         offered = {name: ref for name, ref in offered.items() if name in listed} or offered
 
     blanks, snapshots = [], {"": main}
-    for name in _chosen(offered, weights, settings.schedule):
+    for name in chosen_sources(offered, weights, settings.scheduled_weights):
         other, _, source = offered[name].rpartition(":")
         if other not in snapshots:
             snapshots[other] = catalog.open(other)
-            _check_same_tokenizer(main, snapshots[other])
+            check_same_tokenizer(main, snapshots[other])
         blanks.append(Pin(name=name, dataset=other, source=source, digest=""))
     if len(blanks) * (len(settings.schedule) + 1) > MAX_WEIGHTS:
         raise UsageError(f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.")
     index_together(snapshots, blanks, settings)
-    pins = [_pin(snapshots[blank.dataset], blank, settings) for blank in blanks]
+    pins = [first_pin(snapshots[blank.dataset], blank, settings) for blank in blanks]
     pins = _with_rows(pins, settings)
     plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
     Ordering(plan)  # refuses a plan that has no steps, or lists rows that do not exist
@@ -76,12 +79,12 @@ def _with_defaults(settings: Settings, main: Snapshot) -> Settings:
     )
 
 
-def _chosen(
-    offered: Mapping[str, str], weights: Mapping[str, float] | None, schedule: Sequence[Change]
+def chosen_sources(
+    offered: Mapping[str, str], weights: Weights | None, scheduled: Sequence[Weights]
 ) -> list[str]:
     """The sources that have a weight above zero at some time, by name."""
     chosen = set()
-    for mix in (weights or dict.fromkeys(offered, 1), *(change.weights for change in schedule)):
+    for mix in (weights or dict.fromkeys(offered, 1), *scheduled):
         for name, weight in mix.items():
             if name not in offered:
                 hint = suggest(name, offered)
@@ -93,7 +96,7 @@ def _chosen(
     return sorted(chosen)
 
 
-def _pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
+def first_pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
     build = pinned_build(snapshot, settings)
     snapshot.split(blank.source, settings.split)
     if blank.source not in build.sources:
@@ -112,7 +115,7 @@ def _pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
 def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
     """A held-out split goes without its empty sources, unless they were given weights."""
     filled = [pin for pin in pins if pin.rows or pin.build]
-    optional = settings.split != "train" and not (settings.weights or settings.schedule)
+    optional = settings.split != "train" and not (settings.weights or settings.scheduled_weights)
     if len(filled) < len(pins) and not (optional and filled):
         empty = (pin for pin in pins if not (pin.rows or pin.build))
         raise too_small(max(empty, key=lambda pin: pin.tokens), settings)
@@ -131,33 +134,39 @@ def _phases(
             "`weights`, here or in the recipe."
         )
     sizes = subset_sizes([pin.rows or 1 for pin in pins], settings.max_rows).tolist()
-    first = integers(weights) if weights else _by_size(sizes, settings.temperature or 1)
+    first = integers(weights) if weights else by_size(sizes, settings.temperature or 1)
     phases = [Phase(weights=first)]
-    timeline = Timeline(sum(sizes), settings.global_batch_size, settings.epoch_end)
-    if timeline.drops_all:
-        return tuple(phases)  # there are no steps to schedule
+    epochs = Epochs([(0, len(settings.row_ids) if settings.row_ids else sum(sizes))])
+    timeline = None
     for change in settings.schedule:
-        start = timeline.start(
-            change.step or _step_after(int(change.tokens or 0), timeline, settings)
-        )
-        if not phases[-1].start < start <= MAX_POSITION:
+        if not timeline or phases[-1].global_batch_size:
+            timeline = make_timeline(settings, phases, epochs)
+        step = change.step or _step_after(int(change.tokens or 0), timeline, settings)
+        if not phases[-1].start < (start := timeline.start(step)) <= MAX_POSITION:
             raise UsageError(
                 "each entry of the schedule must fall in a later step than the one before it, "
                 f"and within {MAX_POSITION:,} rows. Check entry {len(phases)}."
             )
-        phases.append(Phase(start=start, weights=integers(change.weights)))
+        mix = integers(change.weights) if change.weights else ()
+        size = change.global_batch_size or 0
+        phases.append(Phase(start=start, weights=mix, global_batch_size=size))
     return tuple(phases)
 
 
 def _step_after(tokens: int, timeline: Timeline, settings: Settings) -> int:
     """The first step with at least `tokens` tokens before it, counting seq_len for each row."""
     rows = -(-tokens // settings.seq_len)
-    if settings.epoch_end == "drop":
-        return -(-rows // timeline.batch_size)
-    return timeline.step_from(rows)
+    if settings.epoch_end != "drop":
+        return timeline.step_from(rows)
+    for run in timeline.delivered(range(timeline.steps)):
+        size = timeline.batch_size(run.start)
+        if rows <= len(run) * size:
+            return run.start - (-rows // size)
+        rows -= len(run) * size
+    return timeline.steps + 2
 
 
-def _by_size(sizes: list[int], temperature: float) -> tuple[int, ...]:
+def by_size(sizes: list[int], temperature: float) -> tuple[int, ...]:
     if temperature == 1:
         return integer_weights(sizes)
     # Decimal, because the C library's pow may differ between machines in its last bit.
@@ -167,7 +176,7 @@ def _by_size(sizes: list[int], temperature: float) -> tuple[int, ...]:
     return integer_weights([max(round(exact.multiply(share, 10**12)), 1) for share in shares])
 
 
-def _check_same_tokenizer(main: Snapshot, other: Snapshot) -> None:
+def check_same_tokenizer(main: Snapshot, other: Snapshot) -> None:
     def described(snapshot: Snapshot) -> str:
         info = snapshot.info
         return f"sha256 {info.tokenizer_sha256[:16]}, EOS {info.eos_id}, BOS {info.bos_id}"

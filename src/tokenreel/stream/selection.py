@@ -1,20 +1,23 @@
 """Chooses one rank's rows for a run of steps, and finds their spans. It reads no tokens."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from tokenreel.errors import UsageError
+from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.order.keys import as_keys, derive, root_key
 from tokenreel.order.permutation import permute
-from tokenreel.store.array import Ints, concatenate, groups, ranges, starts_of
+from tokenreel.store.array import Ints, TokenArray, concatenate, groups, ranges, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.pins import find_pinned, index_together
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan import DocumentRef, Plan
+from tokenreel.stream.quarantine import Quarantine, no_document
 from tokenreel.stream.resolve import too_small
+from tokenreel.values import suggest
 
 
 class Share(NamedTuple):
@@ -47,6 +50,11 @@ class Share(NamedTuple):
         return asked or rows
 
 
+def rank_of(row: int, rows: int, world_size: int) -> int:
+    """The rank that takes one of a step's rows."""
+    return ((row + 1) * world_size - 1) // rows
+
+
 class Selection(NamedTuple):
     step_rows: Ints  # how many of the rows below each step has
     sources: Ints
@@ -64,6 +72,7 @@ class Selector:
 
     def __init__(self, catalog: Catalog, dataset: str, plan: Plan) -> None:
         names = {pin.dataset for pin in plan.pins}
+        self.catalog, self.dataset = catalog, dataset
         self.snapshots = {name: catalog.open(name or dataset) for name in names}
         index_together(self.snapshots, plan.pins, plan.settings)
         pins, arrays, self._layouts = zip(
@@ -75,27 +84,48 @@ class Selector:
                 raise too_small(pin, plan.settings)
         self.plan = replace(plan, pins=pins)
         self.ordering = Ordering(self.plan)
+        self.arrays: Sequence[TokenArray] = arrays
         self.array = concatenate(arrays)
         self.document_bases = starts_of([array.documents for array in arrays])
         self._token_bases = starts_of([array.tokens for array in arrays])
+        self.quarantine = Quarantine(self.ordering, self.document_bases)
+
+    def with_plan(self, plan: Plan) -> "Selector":
+        return Selector(self.catalog, self.dataset, plan)
+
+    def source_of(self, document: DocumentRef) -> int:
+        """The index of a document's source, once it is known to exist."""
+        if document.source not in (names := self.plan.names):
+            hint = suggest(document.source, names)
+            raise NotFoundError(f"this run has no source {document.source!r}. {hint}")
+        source = names.index(document.source)
+        if document.number >= (count := self.arrays[source].documents):
+            raise no_document(document, count)
+        return source
 
     def prepare(self) -> int:
         """Check that the layout's indexes are whole and in the cache. Gives their number."""
         return sum(layout.prepare() for layout in self._layouts if isinstance(layout, Indexed))
 
     def select(self, seed: int, steps: range, share: Share) -> Selection:
-        timeline = self.ordering.timeline
-        if self.plan.settings.bucket_steps:
-            step_rows, positions = self._bucketed(seed, steps, share)
-        else:
-            step_rows, positions = _shared(*timeline.spans(steps), share)
-        return self._at(seed, step_rows, positions)
+        return self.at(seed, *self.positions(seed, steps, share))
 
-    def _at(self, seed: int, step_rows: Ints, positions: Ints) -> Selection:
+    def positions(self, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:
+        """How many rows each step has, and their positions in the global order."""
+        if self.plan.settings.bucket_steps:
+            return self._bucketed(seed, steps, share)
+        return _shared(*self.ordering.timeline.spans(steps), share)
+
+    def rows_with(self, source: int, document: int) -> Ints:
+        """The ids of the rows that have any of a document's tokens."""
+        ids: Ints = self._layouts[source].rows_with(document)
+        return ids
+
+    def at(self, seed: int, step_rows: Ints, positions: Ints) -> Selection:
         sources, ids = self.ordering.rows(seed, positions)
         spans, crops = self._cut(sources, ids), np.zeros_like(ids)
         if most := self.plan.settings.crop:
-            epochs = positions // self.ordering.timeline.epoch_rows
+            epochs = self.ordering.timeline.epochs.numbers(positions)
             keys = derive(derive(self.ordering.source_keys(seed, "crop")[sources], epochs), ids)
             choices = np.clip(spans.lengths - 2, 0, most) + 1  # one pair is always left
             crops = (keys % as_keys(choices)).astype(np.int64)
@@ -121,16 +151,17 @@ class Selector:
         step = steps.start
         while step < steps.stop:
             group = timeline.group(step, size, self.ordering.phase_steps)
-            positions = timeline.start(group.start) + np.arange(timeline.rows(group))
-            lengths = self._at(seed, positions, positions).lengths
+            extent, batch_size = timeline.extent(group), timeline.batch_size(step)
+            positions = np.arange(extent.start, extent.stop)
+            lengths = self.at(seed, positions, positions).lengths
             by_length = positions[np.argsort(lengths, kind="stable")]
 
             slots = np.arange(step, min(group.stop, steps.stop)) - group.start
-            full = len(positions) // timeline.batch_size
+            full = len(positions) // batch_size
             key = derive(root_key(seed, "bucket"), group.start)
             slots[slots < full] = permute(slots[slots < full], max(full, 1), key)
-            starts = slots * timeline.batch_size
-            sizes = np.minimum(len(positions) - starts, timeline.batch_size)
+            starts = slots * batch_size
+            sizes = np.minimum(len(positions) - starts, batch_size)
             counts, places = _shared(starts, sizes, share)
             step_rows.append(counts)
             chosen.append(by_length[places])

@@ -19,6 +19,7 @@ MAX_PHASES = 1_000
 MAX_WEIGHTS = 1_000_000  # sources times phases
 MAX_LEAVING = 1_024  # sources that run out while others go on: each makes a new mixture
 MAX_LISTED_ROWS = 1_000_000
+MAX_QUARANTINED = 100_000
 
 Layout = Literal["packed", "documents", "bestfit"]
 Shuffle = Literal["full", "block", "window", "rotate", "none"]
@@ -28,18 +29,23 @@ _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
 
 
 class Change(Value, frozen=True):
-    """New weights from a step, or from the step in which a token count is reached."""
+    """New weights or a new batch size, from a step, or once a token count is reached."""
 
-    weights: dict[str, float]
+    weights: dict[str, float] | None = None
+    global_batch_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_ROWS)] | None = None
     step: _Positive | None = None
     tokens: int | float | str | None = None
 
     def __post_init__(self) -> None:
-        if (self.step is None) == (self.tokens is None):
-            raise UsageError("each entry needs `weights`, and either `step` or `tokens`.")
+        changes = self.weights is not None or self.global_batch_size
+        if (self.step is None) == (self.tokens is None) or not changes:
+            raise UsageError(
+                "each entry needs `weights` or `global_batch_size`, and either `step` or `tokens`."
+            )
         if self.tokens is not None:
             force_setattr(self, "tokens", parse_count(self.tokens))
-        _check_weights(self.weights)
+        if self.weights is not None:
+            check_weights(self.weights)
 
 
 class Settings(Value, frozen=True, kw_only=True):
@@ -80,6 +86,16 @@ class Settings(Value, frozen=True, kw_only=True):
     def width(self) -> int:
         """The most tokens in a row. With `shift` there is one more than the tensors hold."""
         return self.seq_len + self.shift
+
+    @property
+    def scheduled_weights(self) -> list[dict[str, float]]:
+        return [change.weights for change in self.schedule if change.weights]
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The first global batch size, and those of the schedule."""
+        ramp = (change.global_batch_size for change in self.schedule)
+        return [self.global_batch_size, *filter(None, ramp)]
 
     @property
     def named_sources(self) -> dict[str, str]:
@@ -155,9 +171,15 @@ def make_settings(
 def check_settings(s: Settings) -> None:
     """Refuse settings that do not combine, with the reason."""
     if s.weights is not None:
-        _check_weights(s.weights)
+        check_weights(s.weights)
     listed, documents = s.row_ids is not None, s.layout == "documents"
-    mixes = s.weights or s.temperature or s.schedule or s.max_passes or s.on_exhausted != "repeat"
+    mixes = (
+        s.weights
+        or s.temperature
+        or s.scheduled_weights
+        or s.max_passes
+        or s.on_exhausted != "repeat"
+    )
     refusals = {
         "the seed must be below 2**64.": s.seed >= 2**64,
         "`sources` is empty. Name a source, or leave it out to read all.": (
@@ -181,7 +203,7 @@ def check_settings(s: Settings) -> None:
             (s.crop or s.bucket_steps) and not documents
         ),
         f"bucket_steps times global_batch_size can be at most {MAX_BATCH_ROWS:,} rows.": (
-            s.bucket_steps * s.global_batch_size > MAX_BATCH_ROWS
+            s.bucket_steps * max(s.batch_sizes) > MAX_BATCH_ROWS
         ),
         "rows of layout='documents' vary in length, so schedule by `step`, not `tokens`.": (
             documents and any(change.tokens for change in s.schedule)
@@ -213,7 +235,7 @@ def check_settings(s: Settings) -> None:
             raise UsageError(reason)
 
 
-def _check_weights(weights: Mapping[str, float]) -> None:
+def check_weights(weights: Mapping[str, float]) -> None:
     for source, weight in weights.items():
         check_weight(source, weight)
     if not any(weights.values()):

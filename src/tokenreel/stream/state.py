@@ -28,6 +28,9 @@ class _State(Value, frozen=True):
     row_ids_sha256: str
 
 
+STATE_KEYS = set(_State.__struct_fields__)
+
+
 def plan_fields(plan: Plan) -> dict[str, str]:
     """The part of a state that does not move. One JSON string keeps the state's keys fixed."""
     row_ids = plan.settings.row_ids
@@ -42,8 +45,8 @@ def save_state(fields: Mapping[str, str], cursor: Cursor) -> dict[str, Any]:
     return {"format": _FORMAT, **cursor._asdict(), **fields}
 
 
-def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor]:
-    """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
+def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor, str]:
+    """The saved plan and cursor, and the hash that stands for the plan's `row_ids`."""
     what = "cannot resume: this is not the result of Loader.state_dict()"
     if isinstance(state, Mapping) and state.get("format", _FORMAT) != _FORMAT:
         raise MismatchError(
@@ -55,29 +58,36 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
         saved = msgspec.json.decode(fields.plan, type=Plan)
     except msgspec.DecodeError as error:
         raise UsageError(f"{what}: {error}") from None
+    saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
+    return saved, Cursor(fields.seed, fields.epoch, fields.offset), fields.row_ids_sha256
 
-    was, now = replace(saved.settings, seed=fields.seed), current.settings
+
+def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor]:
+    """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
+    saved, cursor, row_ids = read_state(state)
+    was, now = saved.settings, current.settings
+    if now.global_batch_size in {phase.global_batch_size for phase in saved.phases}:
+        now = replace(now, global_batch_size=was.global_batch_size)  # the run has come to it
     for name in Settings.__struct_fields__:
         if name not in (*_FREE, *_MIXING, "row_ids") and getattr(was, name) != getattr(now, name):
             raise _differs(name, getattr(was, name), getattr(now, name))
-    if fields.row_ids_sha256 != (listed := plan_fields(current)["row_ids_sha256"]):
-        raise _differs(
-            "the hash of row_ids", fields.row_ids_sha256[:12] or None, listed[:12] or None
-        )
+    if row_ids != (listed := plan_fields(current)["row_ids_sha256"]):
+        raise _differs("the hash of row_ids", row_ids[:12] or None, listed[:12] or None)
     if (saved.names, saved.phases) != (current.names, current.phases):
         for name in _MIXING[saved.names == current.names :]:  # `sources` may just spell them out
             if _canonical(was, name) != _canonical(now, name):
                 raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
 
     # Datasets may have moved. The digests, not the names, say whether the data is the same.
-    homes = {pin.name: pin for pin in current.pins}
+    named = was.named_sources | now.named_sources
+    homes = {pin.name: pin for pin in current.pins if pin.name in named}
     pins = tuple(
         replace(pin, dataset=home.dataset, source=home.source)
         if (home := homes.get(pin.name))
         else pin
         for pin in saved.pins
     )
-    return Plan(now, pins, saved.phases), Cursor(fields.seed, fields.epoch, fields.offset)
+    return Plan(now, pins, saved.phases), cursor
 
 
 def _canonical(settings: Settings, name: str) -> object:
@@ -85,7 +95,8 @@ def _canonical(settings: Settings, name: str) -> object:
 
 
 def _differs(name: str, was: object, now: object) -> MismatchError:
+    then = ", and then `amend`" if name in (*_MIXING, "global_batch_size") else ""
     return MismatchError(
         f"cannot resume: {name} was {was!r} in the checkpoint and is {now!r} now, so the run would "
-        f"not go on as it began. Use the saved value, {was!r}, or start a new run."
+        f"not go on as it began. Use the saved value, {was!r}{then}, or start a new run."
     )

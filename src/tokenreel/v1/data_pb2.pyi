@@ -230,7 +230,7 @@ global___RowId = RowId
 
 @typing.final
 class Change(google.protobuf.message.Message):
-    """New weights, from a step or from a token count."""
+    """New weights or a new batch size, from a step or from a token count."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -253,8 +253,10 @@ class Change(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     step: builtins.int
     tokens: builtins.int
+    global_batch_size: builtins.int
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
@@ -263,8 +265,9 @@ class Change(google.protobuf.message.Message):
         weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         step: builtins.int = ...,
         tokens: builtins.int = ...,
+        global_batch_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
 
 global___Change = Change
 
@@ -341,26 +344,127 @@ global___Pin = Pin
 
 @typing.final
 class Phase(google.protobuf.message.Message):
-    """The weights in force from a row of the global order on."""
+    """What changes at a position of the global order. What is unset stays as it was."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     START_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    REVIVES_FIELD_NUMBER: builtins.int
+    SKIP_TO_FIELD_NUMBER: builtins.int
+    QUARANTINE_FIELD_NUMBER: builtins.int
     start: builtins.int
+    global_batch_size: builtins.int
+    """Applies from the first step that starts here or later."""
+    revives: builtins.bool
+    """The run had ended here, inside a step, which stays short."""
+    skip_to: builtins.int
+    """Steps that have a row from `start` up to this position are not delivered."""
     @property
     def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """One for each pin."""
+        """One for each pin. The first phase must have them."""
+
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many of each pin's rows are read. Unset in the first phase, it means all of them."""
+
+    @property
+    def quarantine(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DocumentRef]:
+        """Blanked from the first step that starts here or later."""
 
     def __init__(
         self,
         *,
         start: builtins.int = ...,
         weights: collections.abc.Iterable[builtins.int] | None = ...,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
+        global_batch_size: builtins.int = ...,
+        revives: builtins.bool = ...,
+        skip_to: builtins.int = ...,
+        quarantine: collections.abc.Iterable[global___DocumentRef] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["start", b"start", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "quarantine", b"quarantine", "revives", b"revives", "rows", b"rows", "skip_to", b"skip_to", "start", b"start", "weights", b"weights"]) -> None: ...
 
 global___Phase = Phase
+
+@typing.final
+class DocumentRef(google.protobuf.message.Message):
+    """Names a document of a run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """The source's name in this run."""
+    number: builtins.int
+    """In that source's split, from 0."""
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "source", b"source"]) -> None: ...
+
+global___DocumentRef = DocumentRef
+
+@typing.final
+class Document(google.protobuf.message.Message):
+    """A document, and where it came from."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    number: builtins.int
+    tokens: builtins.int
+    input: builtins.str
+    line: builtins.int
+    """Its first line, or its row, from 1."""
+    id: builtins.str
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        number: builtins.int = ...,
+        tokens: builtins.int = ...,
+        input: builtins.str = ...,
+        line: builtins.int = ...,
+        id: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_id", b"_id", "id", b"id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "id", b"id", "input", b"input", "line", b"line", "number", b"number", "source", b"source", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
+
+global___Document = Document
+
+@typing.final
+class Steps(google.protobuf.message.Message):
+    """The steps from `start` up to, and without, `stop`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "stop", b"stop"]) -> None: ...
+
+global___Steps = Steps
 
 @typing.final
 class Dataset(google.protobuf.message.Message):
@@ -731,7 +835,9 @@ global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps, up to about 1 MiB at a time. The first message has one step."""
+    """One rank's rows for consecutive steps of one batch size, up to about 1 MiB at a time. The first
+    message has one step. Skipped steps fall between messages.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -751,6 +857,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     WINDOW_STARTS_FIELD_NUMBER: builtins.int
     CROP_OFFSETS_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
+    BLANKS_FIELD_NUMBER: builtins.int
     waiting: builtins.str
     """Set, alone, every few seconds while the next step is not built yet."""
     first_step: builtins.int
@@ -796,6 +903,10 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         Put them in the plan when reconnecting, so that a server with other data refuses.
         """
 
+    @property
+    def blanks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The start and stop, in `tokens`, of each quarantined stretch. Its tokens are sent as zeros."""
+
     def __init__(
         self,
         *,
@@ -815,8 +926,9 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         window_starts: collections.abc.Iterable[builtins.int] | None = ...,
         crop_offsets: collections.abc.Iterable[builtins.int] | None = ...,
         pins: collections.abc.Iterable[global___Pin] | None = ...,
+        blanks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "ids", b"ids", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "ids", b"ids", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -914,6 +1026,457 @@ class Row(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["id", b"id", "source", b"source", "text", b"text", "tokens", b"tokens"]) -> None: ...
 
 global___Row = Row
+
+@typing.final
+class ExplainStepRequest(google.protobuf.message.Message):
+    """Names a step of a run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    FIRST_ROW_FIELD_NUMBER: builtins.int
+    MAX_ROWS_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    step: builtins.int
+    world_size: builtins.int
+    """For the ranks in the reply; 1 if unset."""
+    first_row: builtins.int
+    """A reply holds about 130,000 tokens. Ask for a larger step's other rows with these."""
+    max_rows: builtins.int
+    raw: builtins.bool
+    """Leave control characters as they are. Otherwise they are written like \\x1b."""
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        step: builtins.int = ...,
+        world_size: builtins.int = ...,
+        first_row: builtins.int = ...,
+        max_rows: builtins.int = ...,
+        raw: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "first_row", b"first_row", "max_rows", b"max_rows", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___ExplainStepRequest = ExplainStepRequest
+
+@typing.final
+class ExplainStepResponse(google.protobuf.message.Message):
+    """Some of a step's rows."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    STEP_ROWS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    skipped: builtins.bool
+    """The run does not deliver this step."""
+    step_rows: builtins.int
+    """How many rows the whole step has."""
+    note: builtins.str
+    """Set if the text is shown as token ids, to say why."""
+    @property
+    def cursor(self) -> global___Cursor: ...
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExplainedRow]: ...
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        cursor: global___Cursor | None = ...,
+        skipped: builtins.bool = ...,
+        step_rows: builtins.int = ...,
+        rows: collections.abc.Iterable[global___ExplainedRow] | None = ...,
+        note: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cursor", b"cursor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "note", b"note", "rows", b"rows", "skipped", b"skipped", "step", b"step", "step_rows", b"step_rows"]) -> None: ...
+
+global___ExplainStepResponse = ExplainStepResponse
+
+@typing.final
+class ExplainedRow(google.protobuf.message.Message):
+    """A row, as pieces of documents."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROW_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    ROW_ID_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    row: builtins.int
+    """Its place in the step, over all ranks."""
+    rank: builtins.int
+    source: builtins.str
+    row_id: builtins.int
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]: ...
+    def __init__(
+        self,
+        *,
+        row: builtins.int = ...,
+        rank: builtins.int = ...,
+        source: builtins.str = ...,
+        row_id: builtins.int = ...,
+        pieces: collections.abc.Iterable[global___Piece] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pieces", b"pieces", "rank", b"rank", "row", b"row", "row_id", b"row_id", "source", b"source"]) -> None: ...
+
+global___ExplainedRow = ExplainedRow
+
+@typing.final
+class Piece(google.protobuf.message.Message):
+    """The part of a document that a row has."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    QUARANTINED_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    """Its first token's index in the document."""
+    tokens: builtins.int
+    quarantined: builtins.bool
+    """The batch has padding in its place."""
+    text: builtins.str
+    @property
+    def document(self) -> global___Document: ...
+    def __init__(
+        self,
+        *,
+        document: global___Document | None = ...,
+        start: builtins.int = ...,
+        tokens: builtins.int = ...,
+        quarantined: builtins.bool = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["document", b"document"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["document", b"document", "quarantined", b"quarantined", "start", b"start", "text", b"text", "tokens", b"tokens"]) -> None: ...
+
+global___Piece = Piece
+
+@typing.final
+class LocateDocumentRequest(google.protobuf.message.Message):
+    """Names documents by one of `id`, `input` and `document`. NOT_FOUND if the run has none such."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    id: builtins.str
+    input: builtins.str
+    """An input's path, or its last parts. Without `line`, all of its documents."""
+    line: builtins.int
+    step: builtins.int
+    world_size: builtins.int
+    """As in ExplainStepRequest."""
+    raw: builtins.bool
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    @property
+    def document(self) -> global___DocumentRef: ...
+    @property
+    def steps(self) -> global___Steps:
+        """Where to look. If unset: from step 0 through the first whole pass from `step` on."""
+
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        id: builtins.str | None = ...,
+        input: builtins.str | None = ...,
+        line: builtins.int | None = ...,
+        document: global___DocumentRef | None = ...,
+        steps: global___Steps | None = ...,
+        step: builtins.int = ...,
+        world_size: builtins.int = ...,
+        raw: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "basis", b"basis", "document", b"document", "id", b"id", "input", b"input", "line", b"line", "plan", b"plan", "settings", b"settings", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "basis", b"basis", "dataset", b"dataset", "document", b"document", "id", b"id", "input", b"input", "line", b"line", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "steps", b"steps", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_input", b"_input"]) -> typing.Literal["input"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_line", b"_line"]) -> typing.Literal["line"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___LocateDocumentRequest = LocateDocumentRequest
+
+@typing.final
+class LocateDocumentResponse(google.protobuf.message.Message):
+    """One location for each document that matches."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOCATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
+    def __init__(
+        self,
+        *,
+        locations: collections.abc.Iterable[global___Location] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["locations", b"locations"]) -> None: ...
+
+global___LocateDocumentResponse = LocateDocumentResponse
+
+@typing.final
+class Location(google.protobuf.message.Message):
+    """A document, and the rows that have any of it, in order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    @property
+    def document(self) -> global___Document: ...
+    @property
+    def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]: ...
+    def __init__(
+        self,
+        *,
+        document: global___Document | None = ...,
+        places: collections.abc.Iterable[global___Place] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["document", b"document"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["document", b"document", "places", b"places"]) -> None: ...
+
+global___Location = Location
+
+@typing.final
+class Place(google.protobuf.message.Message):
+    """A row of a step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    ROW_ID_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    QUARANTINED_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    row: builtins.int
+    rank: builtins.int
+    row_id: builtins.int
+    skipped: builtins.bool
+    quarantined: builtins.bool
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        row: builtins.int = ...,
+        rank: builtins.int = ...,
+        row_id: builtins.int = ...,
+        skipped: builtins.bool = ...,
+        quarantined: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["quarantined", b"quarantined", "rank", b"rank", "row", b"row", "row_id", b"row_id", "skipped", b"skipped", "step", b"step"]) -> None: ...
+
+global___Place = Place
+
+@typing.final
+class DigestStepsRequest(google.protobuf.message.Message):
+    """Names steps of a run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    @property
+    def steps(self) -> global___Steps: ...
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        steps: global___Steps | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "plan", b"plan", "settings", b"settings", "steps", b"steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___DigestStepsRequest = DigestStepsRequest
+
+@typing.final
+class DigestStepsResponse(google.protobuf.message.Message):
+    """The digest of the first of those steps. Ask again for the rest, and add the two modulo 2^64."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """16 hex digits."""
+    @property
+    def steps(self) -> global___Steps: ...
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        steps: global___Steps | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "steps", b"steps"]) -> None: ...
+
+global___DigestStepsResponse = DigestStepsResponse
+
+@typing.final
+class AmendPlanRequest(google.protobuf.message.Message):
+    """Changes to a run. Their names and meanings are those of the Python `Loader.amend`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class SourcesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    SKIP_FIELD_NUMBER: builtins.int
+    QUARANTINE_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    step: builtins.int
+    """The first step that may change."""
+    temperature: builtins.float
+    global_batch_size: builtins.int
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
+    @property
+    def sources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def skip(self) -> global___Steps: ...
+    @property
+    def quarantine(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DocumentRef]: ...
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        step: builtins.int = ...,
+        weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        temperature: builtins.float | None = ...,
+        sources: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        global_batch_size: builtins.int | None = ...,
+        skip: global___Steps | None = ...,
+        quarantine: collections.abc.Iterable[global___DocumentRef] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___AmendPlanRequest = AmendPlanRequest
+
+@typing.final
+class AmendPlanResponse(google.protobuf.message.Message):
+    """The plan to stream from now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The first step that differs."""
+    @property
+    def plan(self) -> global___Plan: ...
+    def __init__(
+        self,
+        *,
+        plan: global___Plan | None = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "step", b"step"]) -> None: ...
+
+global___AmendPlanResponse = AmendPlanResponse
 
 @typing.final
 class ListRowsRequest(google.protobuf.message.Message):

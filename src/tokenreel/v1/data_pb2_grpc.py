@@ -65,6 +65,26 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.GetBatchRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.GetBatchResponse.FromString,
                 _registered_method=True)
+        self.ExplainStep = channel.unary_unary(
+                '/tokenreel.v1.DataService/ExplainStep',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.ExplainStepRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.ExplainStepResponse.FromString,
+                _registered_method=True)
+        self.LocateDocument = channel.unary_unary(
+                '/tokenreel.v1.DataService/LocateDocument',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.LocateDocumentRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.LocateDocumentResponse.FromString,
+                _registered_method=True)
+        self.DigestSteps = channel.unary_unary(
+                '/tokenreel.v1.DataService/DigestSteps',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.FromString,
+                _registered_method=True)
+        self.AmendPlan = channel.unary_unary(
+                '/tokenreel.v1.DataService/AmendPlan',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanResponse.FromString,
+                _registered_method=True)
         self.ListRows = channel.unary_stream(
                 '/tokenreel.v1.DataService/ListRows',
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.ListRowsRequest.SerializeToString,
@@ -123,6 +143,34 @@ class DataServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExplainStep(self, request, context):
+        """Says what a step holds: each row's documents, where they came from, and their text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LocateDocument(self, request, context):
+        """Finds the steps and rows that have a document.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DigestSteps(self, request, context):
+        """Hashes the tokens that a range of steps delivers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AmendPlan(self, request, context):
+        """Gives a plan that differs from a step on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListRows(self, request, context):
         """Streams the ids of the rows that an epoch delivers, without their tokens.
         """
@@ -169,6 +217,26 @@ def add_DataServiceServicer_to_server(servicer, server):
                     servicer.GetBatch,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.GetBatchRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.GetBatchResponse.SerializeToString,
+            ),
+            'ExplainStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainStep,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.ExplainStepRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.ExplainStepResponse.SerializeToString,
+            ),
+            'LocateDocument': grpc.unary_unary_rpc_method_handler(
+                    servicer.LocateDocument,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.LocateDocumentRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.LocateDocumentResponse.SerializeToString,
+            ),
+            'DigestSteps': grpc.unary_unary_rpc_method_handler(
+                    servicer.DigestSteps,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.SerializeToString,
+            ),
+            'AmendPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.AmendPlan,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanResponse.SerializeToString,
             ),
             'ListRows': grpc.unary_stream_rpc_method_handler(
                     servicer.ListRows,
@@ -344,6 +412,114 @@ class DataService(object):
             '/tokenreel.v1.DataService/GetBatch',
             tokenreel_dot_v1_dot_data__pb2.GetBatchRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.GetBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/ExplainStep',
+            tokenreel_dot_v1_dot_data__pb2.ExplainStepRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.ExplainStepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LocateDocument(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/LocateDocument',
+            tokenreel_dot_v1_dot_data__pb2.LocateDocumentRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.LocateDocumentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DigestSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/DigestSteps',
+            tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AmendPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/AmendPlan',
+            tokenreel_dot_v1_dot_data__pb2.AmendPlanRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.AmendPlanResponse.FromString,
             options,
             channel_credentials,
             insecure,

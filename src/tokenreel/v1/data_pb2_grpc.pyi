@@ -73,6 +73,30 @@ class DataServiceStub:
     ]
     """Gives one step in readable form, for people."""
 
+    ExplainStep: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ExplainStepRequest,
+        tokenreel.v1.data_pb2.ExplainStepResponse,
+    ]
+    """Says what a step holds: each row's documents, where they came from, and their text."""
+
+    LocateDocument: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.LocateDocumentRequest,
+        tokenreel.v1.data_pb2.LocateDocumentResponse,
+    ]
+    """Finds the steps and rows that have a document."""
+
+    DigestSteps: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.DigestStepsRequest,
+        tokenreel.v1.data_pb2.DigestStepsResponse,
+    ]
+    """Hashes the tokens that a range of steps delivers."""
+
+    AmendPlan: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.AmendPlanRequest,
+        tokenreel.v1.data_pb2.AmendPlanResponse,
+    ]
+    """Gives a plan that differs from a step on."""
+
     ListRows: grpc.UnaryStreamMultiCallable[
         tokenreel.v1.data_pb2.ListRowsRequest,
         tokenreel.v1.data_pb2.ListRowsResponse,
@@ -123,6 +147,30 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.GetBatchResponse,
     ]
     """Gives one step in readable form, for people."""
+
+    ExplainStep: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ExplainStepRequest,
+        tokenreel.v1.data_pb2.ExplainStepResponse,
+    ]
+    """Says what a step holds: each row's documents, where they came from, and their text."""
+
+    LocateDocument: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.LocateDocumentRequest,
+        tokenreel.v1.data_pb2.LocateDocumentResponse,
+    ]
+    """Finds the steps and rows that have a document."""
+
+    DigestSteps: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.DigestStepsRequest,
+        tokenreel.v1.data_pb2.DigestStepsResponse,
+    ]
+    """Hashes the tokens that a range of steps delivers."""
+
+    AmendPlan: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.AmendPlanRequest,
+        tokenreel.v1.data_pb2.AmendPlanResponse,
+    ]
+    """Gives a plan that differs from a step on."""
 
     ListRows: grpc.aio.UnaryStreamMultiCallable[
         tokenreel.v1.data_pb2.ListRowsRequest,
@@ -186,6 +234,38 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenreel.v1.data_pb2.GetBatchResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.GetBatchResponse]]:
         """Gives one step in readable form, for people."""
+
+    @abc.abstractmethod
+    def ExplainStep(
+        self,
+        request: tokenreel.v1.data_pb2.ExplainStepRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.ExplainStepResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ExplainStepResponse]]:
+        """Says what a step holds: each row's documents, where they came from, and their text."""
+
+    @abc.abstractmethod
+    def LocateDocument(
+        self,
+        request: tokenreel.v1.data_pb2.LocateDocumentRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.LocateDocumentResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.LocateDocumentResponse]]:
+        """Finds the steps and rows that have a document."""
+
+    @abc.abstractmethod
+    def DigestSteps(
+        self,
+        request: tokenreel.v1.data_pb2.DigestStepsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.DigestStepsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.DigestStepsResponse]]:
+        """Hashes the tokens that a range of steps delivers."""
+
+    @abc.abstractmethod
+    def AmendPlan(
+        self,
+        request: tokenreel.v1.data_pb2.AmendPlanRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.AmendPlanResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.AmendPlanResponse]]:
+        """Gives a plan that differs from a step on."""
 
     @abc.abstractmethod
     def ListRows(

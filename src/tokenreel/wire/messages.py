@@ -1,10 +1,11 @@
 """Converts between protobuf messages and values. Their fields have the same names."""
 
-from collections.abc import Mapping, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
+from msgspec.structs import asdict
 
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
@@ -15,15 +16,18 @@ from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import (
     MAX_LISTED_ROWS,
     MAX_PHASES,
+    MAX_QUARANTINED,
     MAX_SOURCES,
     MAX_WEIGHTS,
     Settings,
     make_settings,
 )
 from tokenreel.v1 import data_pb2 as pb
-from tokenreel.values import convert, plain
+from tokenreel.values import Value, convert, plain
 
-_ROW_ARRAYS = ("sources", "ids", "lengths", "breaks", "documents", "window_starts", "crop_offsets")
+V = TypeVar("V", bound=Value)
+
+_ROW_ARRAYS = [name for name, kind in Chunk.__annotations__.items() if kind is Ints]
 
 
 def fields_of(value: Any) -> Any:
@@ -33,6 +37,24 @@ def fields_of(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: fields_of(value[key]) for key in sorted(value)}
     return [fields_of(item) for item in value] if isinstance(value, MutableSequence) else value
+
+
+def as_fields(value: Value) -> dict[str, Any]:
+    """The arguments that make a value's message."""
+    special: dict[type, Callable[[Any], Any]] = {Plan: plan_message, Cursor: cursor_message}
+    fields = asdict(value).items()
+    return {name: (special.get(type(item)) or plain)(item) for name, item in fields}
+
+
+def read_value(message: Message, kind: type[V]) -> V:
+    """The value that a message's fields make. Those that it does not have are left out."""
+    special: dict[type, Callable[[Any], Any]] = {pb.Plan: read_plan, pb.Cursor: read_cursor}
+    fields = {
+        field.name: special.get(type(item), fields_of)(item)
+        for field, item in message.ListFields()
+        if field.name in kind.__struct_fields__
+    }
+    return convert(fields, kind, message.DESCRIPTOR.name)
 
 
 def settings_message(settings: Settings) -> pb.Settings:
@@ -50,6 +72,7 @@ def _check_counts(settings: pb.Settings, pins: int = 0, phases: Sequence[pb.Phas
         ("phases", max(len(settings.schedule) + 1, len(phases)), MAX_PHASES),
         ("sources", max(pins, len(settings.sources), *weights), MAX_SOURCES),
         ("weights", sum(weights), 2 * MAX_WEIGHTS),
+        ("quarantined documents", sum(len(p.quarantine) for p in phases), MAX_QUARANTINED),
         ("row_ids", len(settings.row_ids), MAX_LISTED_ROWS),
     ):
         if count > limit:

@@ -1,19 +1,12 @@
-"""Prometheus metrics: those that both services have, and the HTTP endpoint."""
+"""Prometheus metrics: those that both services have, and how processes add theirs up."""
 
-import contextlib
 import itertools
-import socket
-import socketserver
-import threading
 from collections.abc import Callable, Iterable
-from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-
-from tokenreel.wire.security import Security
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
@@ -69,48 +62,11 @@ def gauge(name: str, text: str, labels: list[str], rows: Iterable[tuple[Any, ...
     return family
 
 
-def serve_metrics(
-    listener: socket.socket, security: Security, collect: Callable[[], Iterable[Metric]]
-) -> None:
-    """Answer GET /metrics from a thread, under the same token and TLS as the gRPC port."""
-    context = security.tls.context() if security.tls else None
-
+def exposition(collect: Callable[[], Iterable[Metric]]) -> str:
     class Current(Collector):
         def collect(self) -> Iterable[Metric]:
             return collect()
 
     registry = CollectorRegistry()
     registry.register(Current())
-
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            if not security.admits(self.headers.get("Authorization", "")):
-                return self.send_error(401, "Send the header Authorization: Bearer TOKEN")
-            if self.path.partition("?")[0] != "/metrics":
-                return self.send_error(404, "Ask for /metrics")
-            body = generate_latest(registry)
-            self.send_response(200)
-            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-            return None
-
-        def log_message(self, *_: Any) -> None:
-            """Scrapes are not worth a line each."""
-
-    class Server(socketserver.ThreadingTCPServer):
-        daemon_threads = True
-
-        def finish_request(self, request: Any, address: Any) -> None:
-            with contextlib.suppress(OSError):  # the scraper left, or failed the handshake
-                request.settimeout(Handler.timeout)
-                with context.wrap_socket(request, server_side=True) if context else request as peer:
-                    Handler(peer, address, self)
-
-    server = Server(("", 0), Handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket = listener
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return generate_latest(registry).decode()

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import os
 import signal
 import socket
@@ -16,8 +17,9 @@ from prometheus_client.core import Metric
 from tokenreel.errors import UsageError
 from tokenreel.wire.channel import SERVER_OPTIONS, split_address
 from tokenreel.wire.guard import Guard
+from tokenreel.wire.http import Reply, serve_http
 from tokenreel.wire.logs import event
-from tokenreel.wire.metrics import serve_metrics
+from tokenreel.wire.metrics import exposition
 from tokenreel.wire.security import Security
 
 _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume from their cursor
@@ -30,31 +32,39 @@ class Service(Protocol):
 
     def metrics(self) -> Iterable[Metric]: ...
 
+    def page(self, path: str, query: dict[str, str]) -> Reply: ...
+
     async def background(self) -> None:
         """Runs once calls are accepted."""
 
 
 class Endpoint(NamedTuple):
     listen: str
-    metrics: str | None
+    http: str | None
     security: Security
     insecure: bool = False
     shared: bool = False  # other processes of this server listen on the same ports
 
     def check(self) -> None:
-        for address in filter(None, (self.listen, self.metrics)):
+        for address in filter(None, (self.listen, self.http)):
             bind(address).close()
             self.security.check_server(split_address(address)[0], self.insecure)
 
 
 def serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:
     """`ready` is called once calls are accepted, with the real ports in place of any 0."""
-    if endpoint.metrics:
-        listener = bind(endpoint.metrics, endpoint.shared)
+    if endpoint.http:
+        listener = bind(endpoint.http, endpoint.shared)
         listener.listen()
-        serve_metrics(listener, endpoint.security, service.metrics)
-        endpoint = endpoint._replace(metrics=bound_address(endpoint.metrics, listener))
+        serve_http(listener, endpoint.security, functools.partial(_page, service))
+        endpoint = endpoint._replace(http=bound_address(endpoint.http, listener))
     asyncio.run(_serve(service, endpoint, ready))
+
+
+def _page(service: Service, path: str, query: dict[str, str]) -> Reply:
+    if path == "/metrics":
+        return Reply(exposition(service.metrics), kind="text/plain; version=0.0.4")
+    return service.page(path, query)
 
 
 async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:

@@ -36,8 +36,8 @@ def serve_in_workers(
         def reserved(address: str) -> str:
             return bound_address(address, stack.enter_context(bind(address, shared=True)))
 
-        metrics = endpoint.metrics and reserved(endpoint.metrics)
-        endpoint = endpoint._replace(listen=reserved(endpoint.listen), metrics=metrics, shared=True)
+        http = endpoint.http and reserved(endpoint.http)
+        endpoint = endpoint._replace(listen=reserved(endpoint.listen), http=http, shared=True)
         files = [stack.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(count)]
 
         def start(index: int) -> subprocess.Popen[bytes]:

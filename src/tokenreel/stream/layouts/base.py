@@ -20,6 +20,9 @@ class Layout(Protocol):
 
     def cut(self, ids: Ints) -> Spans: ...
 
+    def rows_with(self, document: int) -> Ints:
+        """The ids of the rows that have any of a document's tokens."""
+
 
 class Indexed:
     """A layout whose rows stay within a shard, and are looked up in that shard's index."""
@@ -33,6 +36,11 @@ class Indexed:
         for shard in self._array.shards:
             ensure_cached(shard, self._deriver)
         return len(self._array.shards)
+
+    def _home(self, document: int) -> tuple[int, Ints]:
+        """A document's shard, and that shard's table."""
+        shard = int(self._array.document_starts.searchsorted(document, "right")) - 1
+        return shard, read_table(self._array.shards[shard], self._deriver)
 
     def _look_up(self, ids: Ints) -> Iterator[tuple[int, Ints, Ints, Ints]]:
         """For each shard: its number, its table, which of `ids` it has, and their rows in it."""

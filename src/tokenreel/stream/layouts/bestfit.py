@@ -25,6 +25,13 @@ class BestFit(Indexed):
         owners, starts, lengths = pieces[:, np.argsort(pieces[0], kind="stable")]
         return Spans(np.bincount(owners, minlength=len(ids)), starts, lengths)
 
+    def rows_with(self, document: int) -> Ints:
+        shard, (row_of, starts, _) = self._home(document)
+        base = self._array.token_starts[shard]
+        [start], [stop] = self._array.document_spans(np.array([document]))
+        rows: Ints = np.unique(row_of[(start - base <= starts) & (starts < stop - base)])
+        return rows + int(self._row_starts[shard])
+
 
 def index_pieces(ends: Ints, width: int) -> Index:
     """For each piece of a document, in row order: its row, start and length."""

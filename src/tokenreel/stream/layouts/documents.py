@@ -23,6 +23,14 @@ class Documents(Indexed):
         starts += windows * (self._deriver.width - 1)
         return Spans(np.ones_like(ids), starts, np.minimum(stops - starts, self._deriver.width))
 
+    def rows_with(self, document: int) -> Ints:
+        shard, table = self._home(document)
+        document -= self._array.document_starts[shard]
+        listed, first_row, count = table[:, table[0].searchsorted(document, "right") - 1]
+        if document > listed:  # a short one, some way after the last that is listed
+            first_row, count = first_row + count - 1 + document - listed, 1
+        return np.arange(count) + int(self._row_starts[shard] + first_row)
+
 
 def index_windows(ends: Ints, width: int) -> Index:
     """For the first document and each long one: its number, first row and number of windows."""

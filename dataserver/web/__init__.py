@@ -1,0 +1,1 @@
+"""The data server's web pages: plain HTML from templates, with no scripts and no outside assets."""

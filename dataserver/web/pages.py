@@ -1,0 +1,175 @@
+"""What each page shows. Templates escape every value, and control characters are made visible."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+import numpy as np
+
+from tokenreel.dataserver.root import Root
+from tokenreel.dataserver.web.lengths import histogram
+from tokenreel.errors import NotFoundError, TokenreelError, UsageError
+from tokenreel.store.origins import Wanted
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.documents import decoder, describe_documents, find_documents
+from tokenreel.stream.explain import StepQuery, explain
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.resolve import resolve
+from tokenreel.stream.selection import Selector
+from tokenreel.stream.settings import make_settings
+from tokenreel.stream.state import read_state
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.values import convert, parse_mapping, printable
+from tokenreel.wire import messages
+from tokenreel.wire.http import Reply
+
+Query = Mapping[str, str]
+Live = tuple[list[pb.Stream], dict[str, bytes]]  # the open streams, and each run's plan
+
+_DOCUMENTS, _ROWS = 20, 16  # on a page
+_PREVIEW_TOKENS, _MOST_TOKENS = 200, 200_000
+_FIRST_SETTINGS = "{seq_len: 256, global_batch_size: 8, seed: 0}"
+
+
+class Pages:
+    def __init__(self, root: Root, catalog: Catalog, live: Callable[[], Live]) -> None:
+        self._root, self._catalog, self._live = root, catalog, live
+        self._templates = jinja2.Environment(
+            loader=jinja2.PackageLoader("tokenreel.dataserver.web"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            finalize=_visible,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._templates.globals["link"] = lambda path, **query: f"{path}?{urlencode(query)}"
+        self._templates.filters |= {"count": "{:,}".format, "short": _short}
+
+    def __call__(self, path: str, query: Query) -> Reply:
+        name, status = path.strip("/") or "datasets", 200
+        pages = {f.__name__: f for f in (self.datasets, self.documents, self.runs, self.step)}
+        values: dict[str, Any] = {"page": name, "query": query, "error": "", "refresh": False}
+        try:
+            if name not in pages:
+                raise NotFoundError(f"there is no page {path}.")
+            values |= pages[name](query)
+        except TokenreelError as error:
+            status = 404 if isinstance(error, NotFoundError) else 400
+            values |= {"error": str(error), "names": self._root.names()}
+            name = "step" if name == "step" else "base"
+        return Reply(
+            self._templates.get_template(f"{name}.html").render(values), status, "text/html"
+        )
+
+    def datasets(self, query: Query) -> dict[str, Any]:
+        found: dict[str, dict[str, Any]] = {}
+        for name in self._root.names():
+            try:
+                found[name] = _summary(self._catalog.open(name))
+            except TokenreelError as error:
+                found[name] = {"problem": str(error)}
+        building = any(
+            "info" in held and held["info"].status == "building" for held in found.values()
+        )
+        return {"datasets": found, "refresh": building}
+
+    def documents(self, query: Query) -> dict[str, Any]:
+        snapshot = self._catalog.open(query.get("dataset", ""))
+        source, split = query.get("source", min(snapshot.info.sources)), query.get("split", "train")
+        array = snapshot.split(source, split).array
+        first, whole = _number(query, "first"), "whole" in query
+        numbers = list(range(first, array.documents)[: 1 if whole else _DOCUMENTS])
+        if "id" in query:
+            matches = find_documents(array, Wanted(query["id"], None, None))
+            numbers = [number for number, _ in zip(matches, range(_DOCUMENTS), strict=False)]
+        (decode, note), chosen = decoder(snapshot), np.array(numbers, np.int64)
+        shown = []
+        for document, start in zip(
+            describe_documents(array, source, chosen), array.document_spans(chosen)[0], strict=True
+        ):
+            length = min(document.tokens, _MOST_TOKENS if whole else _PREVIEW_TOKENS)
+            tokens = array.read(np.array([start]), np.array([length]))
+            shown.append((document, decode(tokens.tolist()), length < document.tokens))
+        return {
+            "at": {"dataset": query["dataset"], "source": source, "split": split},
+            "documents": shown,
+            "first": first,
+            "per_page": 1 if whole else _DOCUMENTS,
+            "total": array.documents,
+            "note": note,
+        }
+
+    def runs(self, query: Query) -> dict[str, Any]:
+        streams, plans = self._live()
+        runs: dict[str, list[pb.Stream]] = {}
+        for stream in sorted(streams, key=lambda stream: (stream.run, stream.rank)):
+            runs.setdefault(stream.run, []).append(stream)
+        return {"runs": runs, "plans": plans, "refresh": True}
+
+    def step(self, query: Query) -> dict[str, Any]:
+        names = self._root.names()
+        if "dataset" not in query:
+            return {"names": names, "query": {"settings": _FIRST_SETTINGS}}
+        query = {"settings": "" if "run" in query else _FIRST_SETTINGS, **query}
+        plan = self._plan(query)
+        numbers = {key: _number(query, key) for key in ("step", "first_row", "world_size")}
+        numbers |= {"world_size": numbers["world_size"] or 1, "max_rows": _ROWS}
+        selector = Selector(self._catalog, query["dataset"], plan)
+        return {
+            "names": names,
+            "query": query,
+            "found": explain(selector, convert(numbers, StepQuery, "the step")),
+            "settings": plan.settings,
+            "pins": {pin.name: pin for pin in plan.pins},
+            "per_page": _ROWS,
+        }
+
+    def _plan(self, query: Query) -> Plan:
+        if not query["settings"]:
+            if not (plan := self._live()[1].get(query.get("run", ""))):
+                raise NotFoundError("that run is no longer connected. Paste its saved state here.")
+            return messages.read_plan(pb.Plan.FromString(plan))
+        fields = parse_mapping(query["settings"], "the settings")
+        if "plan" not in fields:
+            return resolve(self._catalog, query["dataset"], make_settings(fields, {}))
+        saved, _, row_ids = read_state(fields)
+        if row_ids:
+            raise UsageError("this state leaves out its run's `row_ids`. Give its settings.")
+        return saved
+
+
+def _summary(snapshot: Snapshot) -> dict[str, Any]:
+    info, build = snapshot.info, snapshot.manifest.builds[-1]
+    arrays = {name: snapshot.split(name, "train").array for name in info.sources}
+    budgets = {name: splits["train"] for name, splits in build.budgets.items() if "train" in splits}
+    return {
+        "info": info,
+        "build": build,
+        "budgets": budgets,
+        "arrays": arrays,
+        "train_tokens": sum(array.tokens for array in arrays.values()),
+        "lengths": {name: histogram(array) for name, array in arrays.items() if array.documents},
+    }
+
+
+def _number(query: Query, key: str) -> int:
+    text = query.get(key, "0").replace(",", "").strip()
+    if not text.isdecimal() or len(text) > 18:
+        raise UsageError(f"{key} is {text!r}. Use a whole number, 0 or more.")
+    return int(text)
+
+
+def _visible(value: object) -> object:
+    if type(value) is not str:  # markup is a template's own
+        return value
+    return "\t".join(map(printable, value.replace("\r\n", "\n").split("\t")))
+
+
+def _short(number: float) -> str:
+    for unit in ("", "K", "M", "B", "T"):
+        if number < 999.5 or unit == "T":
+            break
+        number /= 1000
+    return f"{number:.3g}{unit}"

@@ -1,0 +1,228 @@
+"""Changes a run from a step on, by adding phases to its plan. What came before stays the same."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenreel.errors import UnavailableError, UsageError
+from tokenreel.order.mixture import integer_weights
+from tokenreel.store.manifest import Count
+from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.plan import DocumentRef, Phase, Pin, Plan
+from tokenreel.stream.resolve import (
+    by_size,
+    check_same_tokenizer,
+    chosen_sources,
+    first_pin,
+    too_small,
+)
+from tokenreel.stream.selection import Selector
+from tokenreel.stream.settings import (
+    MAX_BATCH_ROWS,
+    MAX_PHASES,
+    MAX_QUARANTINED,
+    MAX_SOURCES,
+    MAX_WEIGHTS,
+    check_settings,
+)
+from tokenreel.values import Value
+
+
+class Steps(Value, frozen=True):
+    """From `start` up to, and without, `stop`."""
+
+    start: Count = 0
+    stop: Count = 0
+
+    @property
+    def range(self) -> range:
+        return range(self.start, self.stop)
+
+
+class Amendment(Value, frozen=True, kw_only=True):
+    step: Count = 0
+    weights: dict[str, float] | None = None
+    temperature: float | None = None
+    sources: dict[str, str] = {}
+    global_batch_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_ROWS)] | None = None
+    skip: Steps | None = None
+    quarantine: tuple[DocumentRef, ...] = ()
+
+    @property
+    def remixes(self) -> bool:
+        return self.weights is not None or self.temperature is not None
+
+
+class Amended(Value, frozen=True):
+    plan: Plan
+    step: int = 0  # the first that differs
+
+
+def amend(selector: Selector, change: Amendment) -> Amended:
+    if not (change.remixes or change.global_batch_size or change.skip or change.quarantine):
+        raise UsageError(
+            "there is nothing to change. Give weights, a temperature, a global_batch_size, "
+            "steps to skip, or documents to quarantine."
+        )
+    if unweighted := change.sources.keys() - (change.weights or change.sources).keys():
+        raise UsageError(f"source {min(unweighted)!r} has no weight. Add it to `weights`.")
+    if change.sources and not change.remixes:
+        raise UsageError("a new source needs a share of the mix. Give `weights` too.")
+    plan, ordering = selector.plan, selector.ordering
+    ordering.cursor_at(0, change.step)
+    firsts = []
+    if change.remixes or change.global_batch_size:
+        step, phase = _boundary(ordering, change.step)
+        asked = {name: getattr(change, name) for name in ("weights", "temperature")}
+        size = change.global_batch_size or 0
+        check_settings(replace(plan.settings, **asked, global_batch_size=size or 1))
+        if change.remixes:
+            plan, phase = _remixed(selector, change, phase)
+        plan = _with_phase(plan, replace(phase, global_batch_size=size))
+        selector = selector.with_plan(plan)
+        firsts.append(step)
+    if change.skip:
+        plan = _with_phase(plan, _skipping(selector.ordering, change.skip.range, change.step))
+        firsts.append(change.skip.start)
+    if change.quarantine:
+        plan = _with_phase(plan, _quarantining(selector, change.quarantine, change.step))
+        firsts.append(change.step)
+    return Amended(plan, min(firsts))
+
+
+def _boundary(ordering: Ordering, step: int) -> tuple[int, Phase]:
+    """Where the order can change. Rows that bucketing has already sorted must be used up first."""
+    timeline, size = ordering.timeline, ordering.plan.settings.bucket_steps
+    if size and step < timeline.steps:
+        group = timeline.group(step, size, ordering.phase_steps)
+        step = step if step == group.start else group.stop
+    start = timeline.start(step)
+    return step, Phase(start=min(start, timeline.end), revives=start > timeline.end)
+
+
+def _remixed(selector: Selector, change: Amendment, phase: Phase) -> tuple[Plan, Phase]:
+    """The plan with its pins brought up to date, and the phase with the new weights."""
+    plan = selector.plan
+    old = {pin.name: pin for pin in plan.pins}
+    offered = _offered(selector, change.sources)
+    in_force = next(p for p in reversed(plan.phases) if p.weights and p.start <= phase.start)
+    reading = {name: 1.0 for name, weight in zip(old, in_force.weights, strict=True) if weight}
+    weights = change.weights or reading | dict.fromkeys(change.sources, 1.0)
+    chosen = chosen_sources(offered, weights, ())
+    pins = dict(sorted((old | _current_pins(selector, chosen, offered)).items()))
+    if len(pins) > MAX_SOURCES:
+        raise UsageError(f"a run can have at most {MAX_SOURCES:,} sources. Add fewer.")
+
+    def relaid(values: Sequence[int]) -> tuple[int, ...]:
+        by_name = dict(zip(old, values, strict=False))
+        return tuple(by_name.get(name, 0) for name in pins) if values else ()
+
+    phases = list(plan.phases)
+    if pins != old or phases[0].rows:
+        phases[0] = replace(phases[0], rows=phases[0].rows or tuple(p.rows for p in plan.pins))
+        before = [p.rows for p in phases if p.rows and p.start <= phase.start]
+        had = relaid([max(rows) for rows in zip(*before, strict=True)])
+        rows = (pins[name].rows if name in chosen else n for name, n in zip(pins, had, strict=True))
+        phase = replace(phase, rows=tuple(rows))
+    if change.temperature:
+        by_temperature = by_size([pins[name].rows for name in chosen], change.temperature)
+        weights = dict(zip(chosen, by_temperature, strict=True))
+    phase = replace(phase, weights=integer_weights([weights.get(name, 0) for name in pins]))
+    phases = [replace(p, weights=relaid(p.weights), rows=relaid(p.rows)) for p in phases]
+    return Plan(plan.settings, tuple(pins.values()), tuple(phases)), phase
+
+
+def _offered(selector: Selector, aliases: Mapping[str, str]) -> dict[str, str]:
+    """The names that weights may use, and the `SOURCE` or `DATASET:SOURCE` of each."""
+    plan, main = selector.plan, selector.catalog.open(selector.dataset)
+    pinned = {pin.name: pin.reference for pin in plan.pins}
+    for name, reference in aliases.items():
+        if pinned.get(name, reference) != reference:
+            raise UsageError(f"{name!r} is {pinned[name]!r} in this run. Choose another name.")
+    named = plan.settings.named_sources | dict(aliases) | pinned
+    return {name: name for name in main.manifest.sources if name not in named.values()} | named
+
+
+def _current_pins(
+    selector: Selector, names: Sequence[str], offered: Mapping[str, str]
+) -> dict[str, Pin]:
+    plan, catalog = selector.plan, selector.catalog
+    old = {pin.name: pin for pin in plan.pins}
+    if plan.growing or plan.settings.max_rows:
+        if not (added := [name for name in names if name not in old]):
+            return {}
+        if plan.growing:
+            raise UnavailableError(
+                f"{added[0]!r} can be added once the followed build is finished."
+            )
+        raise UsageError(f"max_rows fixes this run's rows, so {added[0]!r} cannot be added.")
+    pins, taken = {}, {pin.reference: pin.name for pin in plan.pins}
+    for name in names:
+        if name not in old and taken.setdefault(offered[name], name) != name:
+            raise UsageError(
+                f"this run reads {offered[name]!r} as {taken[offered[name]]!r}, and a second name "
+                "would repeat its rows. Use that one."
+            )
+        other, _, source = offered[name].rpartition(":")
+        snapshot = catalog.open(other or selector.dataset)
+        check_same_tokenizer(catalog.open(selector.dataset), snapshot)
+        blank = Pin(name=name, dataset=other, source=source, digest="")
+        pin = first_pin(snapshot, blank, replace(plan.settings, follow=False))
+        if name not in old and not pin.rows:
+            raise too_small(pin, plan.settings)
+        if name not in old or pin.shards > old[name].shards:
+            pins[name] = pin
+    return pins
+
+
+def _skipping(ordering: Ordering, steps: range, now: int) -> Phase:
+    if not now <= steps.start < steps.stop:
+        raise UsageError(
+            f"cannot skip steps {steps.start}:{steps.stop}. Give a range that is not empty and "
+            f"starts at step {now} or later; to skip earlier ones, amend an earlier checkpoint."
+        )
+    ordering.cursor_at(0, steps.stop)
+    extent = ordering.timeline.extent(steps)
+    return Phase(start=extent.start, skip_to=extent.stop)
+
+
+def _quarantining(selector: Selector, documents: Sequence[DocumentRef], step: int) -> Phase:
+    plan, timeline = selector.plan, selector.ordering.timeline
+    for document in documents:
+        selector.source_of(document)
+    start = min(timeline.start(step), timeline.end)
+    held = {ref for phase in plan.phases if phase.start <= start for ref in phase.quarantine}
+    added = set(documents) - held
+    if len(added) + sum(len(phase.quarantine) for phase in plan.phases) > MAX_QUARANTINED:
+        raise UsageError(
+            f"a run can quarantine at most {MAX_QUARANTINED:,} documents. For more, build a "
+            "source without them, and move the weight to it."
+        )
+    return Phase(start=start, quarantine=tuple(sorted(added)))
+
+
+def _with_phase(plan: Plan, new: Phase) -> Plan:
+    """A phase that starts with another is merged into it, so amending twice changes nothing."""
+    phases = {phase.start: phase for phase in plan.phases}
+    old = phases.get(new.start, Phase(start=new.start))
+    merged = Phase(
+        start=new.start,
+        weights=new.weights or old.weights,
+        rows=new.rows or old.rows,
+        global_batch_size=new.global_batch_size or old.global_batch_size,
+        revives=new.revives or old.revives,
+        skip_to=max(new.skip_to, old.skip_to),
+        quarantine=tuple(sorted({*old.quarantine, *new.quarantine})),
+    )
+    if merged == old:
+        return plan
+    phases[new.start] = merged
+    weights = sum(len(phase.weights) for phase in phases.values())
+    if len(phases) > MAX_PHASES or weights > MAX_WEIGHTS:
+        raise UsageError(
+            f"a run can have at most {MAX_PHASES:,} phases, with {MAX_WEIGHTS:,} weights in all. "
+            "Make several changes at one step."
+        )
+    return replace(plan, phases=tuple(phases[start] for start in sorted(phases)))

@@ -1,0 +1,50 @@
+"""Documents as people know them: by their input, line and id, and as text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenreel.errors import NotFoundError, UsageError
+from tokenreel.store.array import Ints, TokenArray, by_shard
+from tokenreel.store.origins import Wanted
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.tokenizer import load_tokenizer
+from tokenreel.values import Value
+
+
+class Document(Value, frozen=True):
+    source: str = ""  # its name in the run
+    number: int = 0  # in that source's split, from 0
+    tokens: int = 0
+    input: str = ""
+    line: int = 0  # or row, from 1
+    id: str | None = None
+
+
+class Decoder(NamedTuple):
+    decode: Callable[[Sequence[int]], str]
+    note: str  # why tokens are shown as numbers, if they are
+
+
+def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Document]:
+    starts, stops = array.document_spans(numbers)
+    lengths, found = np.subtract(stops, starts).tolist(), {}
+    for shard, where, local in by_shard(array.document_starts, numbers):
+        origins = array.shards[shard].origins_at(local.tolist())
+        for i, origin in zip(where.tolist(), origins, strict=True):
+            found[i] = Document(source, int(numbers[i]), lengths[i], *origin)
+    return [found[i] for i in range(len(numbers))]
+
+
+def find_documents(array: TokenArray, wanted: Wanted) -> Iterator[int]:
+    """The numbers of those that match. This scans the origins."""
+    for shard, first in zip(array.shards, array.document_starts.tolist(), strict=False):
+        yield from (first + number for number in shard.find(wanted))
+
+
+def decoder(snapshot: Snapshot) -> Decoder:
+    try:
+        return Decoder(load_tokenizer(snapshot.tokenizer_json()).decode, "")
+    except (NotFoundError, UsageError) as error:
+        return Decoder(lambda ids: " ".join(map(str, ids)), f"The text is shown as ids: {error}")

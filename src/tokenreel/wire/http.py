@@ -1,0 +1,99 @@
+"""A service's HTTP port, for metrics and pages. It has the gRPC port's token and TLS."""
+
+import base64
+import contextlib
+import ipaddress
+import socket
+import socketserver
+import threading
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from tokenreel.wire.logs import log
+from tokenreel.wire.security import Security
+
+_HEADERS = {
+    # No script runs and nothing else is fetched, whatever a corpus holds.
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+class Reply(NamedTuple):
+    body: str
+    status: int = 200
+    kind: str = "text/plain"
+
+
+Pages = Callable[[str, dict[str, str]], Reply]  # given the path and the query
+
+
+def serve_http(listener: socket.socket, security: Security, pages: Pages) -> None:
+    """Answer GET requests from threads."""
+    context = security.tls.context() if security.tls else None
+    # Otherwise a web site could point its own name at loopback, and read the corpus.
+    local_only = not (security.token or context) and _is_local(listener.getsockname()[0])
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            try:
+                body, status, kind = self._reply()
+            except Exception:
+                log.exception("bug", extra={"fields": {"method": "GET"}})
+                body, status, kind = Reply("The server met a bug. See its log.", 500)
+            data = body.encode(errors="replace")
+            self.send_response(status)
+            headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(data))}
+            if status == 401:
+                headers["WWW-Authenticate"] = 'Basic realm="tokenreel"'
+            for name, value in (_HEADERS | headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data)
+
+        def _reply(self) -> Reply:
+            if not security.admits(_as_bearer(self.headers.get("Authorization", ""))):
+                return Reply("Give the token as a password, or as Authorization: Bearer TOKEN", 401)
+            if local_only and not _is_local(self.headers.get("Host", "localhost")):
+                return Reply("Without a token, ask for localhost or its address.", 403)
+            url = urlsplit(self.path)
+            return pages(url.path, dict(parse_qsl(url.query)))
+
+        def log_message(self, *_: Any) -> None:
+            """Requests are not worth a line each."""
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads = True
+
+        def finish_request(self, request: Any, address: Any) -> None:
+            with contextlib.suppress(OSError):  # the client left, or failed the handshake
+                request.settimeout(Handler.timeout)
+                with context.wrap_socket(request, server_side=True) if context else request as peer:
+                    Handler(peer, address, self)
+
+    server = Server(("", 0), Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def _as_bearer(authorization: str) -> str | bytes:
+    """A browser sends the token as the password of any user."""
+    scheme, _, encoded = authorization.partition(" ")
+    with contextlib.suppress(ValueError):
+        if scheme.lower() == "basic":
+            return b"Bearer " + base64.b64decode(encoded).partition(b":")[2]
+    return authorization
+
+
+def _is_local(host: str) -> bool:
+    try:
+        name = host if host == "::1" else urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

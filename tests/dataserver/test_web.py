@@ -1,0 +1,116 @@
+"""The web page, over plain HTTP and in a real browser."""
+
+import base64
+import http.client
+import json
+import os
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.browser import CHROMIUM, Page, chromium
+from tests.support import BIG, Service, build, faulty, make_texts, wait_until, write_jsonl
+from tokenreel import Loader
+
+HOSTILE = "</pre></textarea><script>document.title='ran'</script><img src=//x>\"'&amp;\x1b"
+SHOWN = HOSTILE.replace("\x1b", "\\x1b")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    top = tmp_path_factory.mktemp("web")
+    records = (json.dumps({"id": HOSTILE + str(i), "text": HOSTILE}) + "\n" for i in range(30))
+    (top / "<i>.jsonl").write_text("".join(records))
+    build(top / "<i>.jsonl", top / "root" / "odd")
+    flags = "--http", "127.0.0.1:0", "--workers", 2
+    with Service(
+        "serve", top / "root", *flags, env=os.environ | {"TOKENREEL_TOKEN": "t"}
+    ) as server:
+        server.http, server.top = server.stdout.readline().split()[-1], top
+        yield server
+
+
+def get(address, path, **headers):
+    connection = http.client.HTTPConnection(address)
+    connection.request("GET", path, headers=headers or {"Authorization": "Bearer t"})
+    reply = connection.getresponse()
+    return reply.status, Page(reply.read().decode())
+
+
+def test_every_page_needs_the_token(site):
+    def basic(password):
+        return {"Authorization": f"Basic {base64.b64encode(password).decode()}"}
+
+    for path in ("/", "/runs", "/step", "/documents?dataset=odd", "/metrics"):
+        assert get(site.http, path, **basic(b"anyone:t"))[0] == 200
+        for headers in ({"Accept": "*/*"}, basic(b"t:wrong"), {"Authorization": "Basic \xe9"}):
+            assert get(site.http, path, **headers)[0] == 401
+
+
+def test_without_a_token_other_host_names_are_refused(root):
+    with Service("serve", root, "--http", "127.0.0.1:0") as server:
+        address = server.stdout.readline().split()[-1]
+        assert get(address, "/", Host="localhost:1")[0] == 200
+        assert get(address, "/", Host="example.test")[0] == 403
+
+
+def test_links_stay_inside_and_lead_somewhere(site):
+    seen, coming = set(), ["/"]
+    while coming and len(seen) < 40:
+        seen.add(path := coming.pop(0))
+        status, page = get(site.http, path)
+        assert status == 200
+        assert not page.tags & {"script", "img", "link"}
+        assert all(link.startswith("/") and not link.startswith("//") for link in page.links)
+        coming += [link for link in page.links if link not in seen and link not in coming]
+    assert {path.partition("?")[0] for path in seen} >= {"/runs", "/step", "/documents"}
+
+
+def test_bad_queries_get_a_reason(site):
+    for path, query, expected, reason in (
+        ("/nothing", {}, 404, "no page"),
+        ("/documents", {"dataset": "../odd"}, 400, "cannot name a dataset"),
+        ("/documents", {"dataset": "odd", "source": HOSTILE}, 404, "has no source"),
+        ("/documents", {"dataset": "odd", "first": "-1"}, 400, "whole number"),
+        ("/step", {"dataset": "odd", "settings": HOSTILE}, 400, "the settings"),
+        ("/step", {"dataset": "odd", "step": 10**17}, 400, "no step"),
+        ("/step", {"dataset": "odd", "run": "gone"}, 404, "no longer connected"),
+    ):
+        status, page = get(site.http, f"{path}?{urlencode(query)}")
+        assert (status, reason in page.text, "script" in page.tags) == (expected, True, False)
+
+
+def test_a_build_shows_its_progress(site):
+    corpus, out = write_jsonl(site.top / "a.jsonl", make_texts(2000)), site.top / "root" / "new"
+    recipe = {"tokenizer": "bytes", "unit_bytes": 4096, "tokens": 50_000}
+    (site.top / "r.json").write_text(
+        json.dumps(recipe | {"sources": {"a": {"inputs": str(corpus)}}})
+    )
+    with faulty(out, "kill", 60, "build", "--recipe", site.top / "r.json", "--out", out) as builder:
+        builder.wait()
+    text = get(site.http, "/")[1].text
+    assert "building" in text
+    assert "of 50K" in text
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+def test_a_browser_goes_from_a_live_run_to_its_step_and_a_document(site):
+    def visit(path):
+        page = Page(chromium(f"http://user:t@{site.http}{path}", "--dump-dom"))
+        assert not page.tags & {"script", "img"}
+        return page
+
+    def follow(page, start):
+        return visit(next(link for link in page.links if link.startswith(start)))
+
+    with Loader("odd", server=site.address, token="t", **BIG, rank=1, world_size=2) as loader:
+        loader.amend(quarantine=[("default", number) for number in range(0, 30, 2)])
+        next(iter(loader))
+        wait_until(lambda: any("run=" in link for link in get(site.http, "/runs")[1].links))
+        runs = wait_until(lambda: (page := visit("/runs")) and "1 of 2 ranks" in page.text and page)
+        step = follow(runs, "/step?")
+    assert "quarantined: blanked" in step.text
+    assert SHOWN + "<|endoftext|>" in step.text
+    document = follow(step, "/documents?")
+    assert f"id {SHOWN}" in document.text
+    assert "<i>.jsonl, line" in document.text

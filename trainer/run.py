@@ -1,0 +1,312 @@
+"""A run's plan and cursor: saving, resuming, amending and explaining them. It reads no batches."""
+
+import logging
+import operator
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tokenreel.errors import MismatchError, TokenreelError, UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.store.snapshot import Info
+from tokenreel.stream import digest
+from tokenreel.stream.amend import Amended, Amendment, Steps
+from tokenreel.stream.chunks import POLL_SECONDS
+from tokenreel.stream.documents import Document
+from tokenreel.stream.explain import Explanation, StepQuery
+from tokenreel.stream.locate import DocumentQuery, Location
+from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.plan import Plan
+from tokenreel.stream.settings import Settings
+from tokenreel.stream.state import plan_fields, restore_state, save_state
+from tokenreel.trainer.backends import Backend
+from tokenreel.trainer.connection import Connection
+from tokenreel.trainer.ranks import Ranks
+from tokenreel.values import Value, convert, plain
+
+log = logging.getLogger("tokenreel")
+
+DocumentName = Document | tuple[str, int]
+
+
+class Run:
+    """The half of `Loader` that is the same on every rank."""
+
+    info: Info
+
+    def __init__(
+        self,
+        backend: Backend,
+        basis: Settings | Plan,
+        ranks: Ranks,
+        limits: tuple[int | None, float],
+    ) -> None:
+        self._ranks, (self._max_steps, timeout) = ranks, limits
+        self._connection = Connection(backend, timeout)
+        self._finalizer = weakref.finalize(self, self._connection.close)
+        self._adopt(basis if isinstance(basis, Plan) else _resolve(backend, basis, timeout))
+        self._pinned_now = self.settings.allow_unfinished
+        self._handed = 0  # of this step's micro-batches
+        self._move(0)
+
+    @property
+    def settings(self) -> Settings:
+        """As the run began. Amendments do not change them."""
+        return self._plan.settings
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the sources that this run reads, or has read."""
+        return self._plan.names
+
+    @property
+    def cursor(self) -> Cursor:
+        """Where the next step starts; in the middle of a step, where that one did."""
+        return self._cursor
+
+    @property
+    def step(self) -> int:
+        """The number of the step at `cursor`."""
+        return self._step
+
+    @property
+    def global_batch_size(self) -> int:
+        """That of the step at `cursor`."""
+        return self._ordering.timeline.batch_size(self._step)
+
+    @property
+    def finished(self) -> bool:
+        """No step is left: `max_steps` is reached, or the sources are known to be exhausted."""
+        ordering = self._ordering
+        exhausted = not ordering.plan.growing and self._step >= ordering.ready_steps
+        return exhausted or (self._max_steps is not None and self._step >= self._max_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank."""
+        return save_state(self._plan_fields, self._cursor)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume at any world size. Changed data or settings are refused, and change nothing."""
+        plan, cursor = restore_state(state, self._plan)
+        try:
+            ordering = Ordering(self._connection.backend.resolve(plan))
+        except MismatchError as error:
+            raise MismatchError(f"cannot resume: {error}") from None
+        step = ordering.step_at(cursor)
+        self._check_pace(ordering, step)
+        self._adopt(plan, ordering)
+        self._pinned_now = False
+        self._move(step)
+
+    def seek(
+        self, *, epoch: int | None = None, offset: int | None = None, step: int | None = None
+    ) -> None:
+        """Go to a step, by its number or by the epoch (this one by default) and offset."""
+        if (step is None) == (epoch is None and offset is None):
+            raise UsageError("seek needs either `step`, or `epoch` and `offset`.")
+        ordering, number = self._current_ordering(), whole("step", step)
+        if number is None:
+            within = self._epoch if epoch is None else whole("epoch", epoch) or 0
+            number = ordering.step_at(Cursor(0, within, whole("offset", offset) or 0))
+        self._move(number)
+
+    def amend(
+        self,
+        *,
+        weights: Mapping[str, float] | None = None,
+        temperature: float | None = None,
+        sources: Mapping[str, str] | None = None,
+        global_batch_size: int | None = None,
+        skip: range | None = None,
+        quarantine: Iterable[DocumentName] = (),
+        step: int | None = None,
+    ) -> int:
+        """Change the run from the next step on, or from `step`. Gives the first step that differs.
+
+        Every rank must make the same call at the same step. docs/steering.md has the details.
+        """
+        now, change, problem = self._step + bool(self._handed), None, None
+        try:
+            fields = {
+                "step": now if step is None else whole("step", step, now),
+                "weights": weights,
+                "temperature": temperature,
+                "sources": sources or {},
+                "global_batch_size": global_batch_size,
+                "skip": _steps("skip", skip),
+                "quarantine": list(map(_reference, quarantine)),
+            }
+            change = convert(fields, Amendment, "amend")
+        except TokenreelError as error:
+            problem = error
+        # First, so that a rank whose own call is wrong leaves no other waiting.
+        self._agree(plain(change) if change else {"amend's error": str(problem)})
+        if not change:
+            raise problem or AssertionError
+        amended: Amended = self._ranks.first_decides(lambda: self._ask(change))
+        plan = amended.plan
+        if plan.growing:  # it names the build alone, as before
+            plan = replace(plan, pins=self._plan.pins)
+        ordering = Ordering(amended.plan)
+        self._check_pace(ordering, now)
+        self._adopt(plan, ordering)
+        self._place(self._step)
+        return amended.step
+
+    def explain(self, step: int, *, world_size: int | None = None) -> Explanation:
+        """Any step's rows over all ranks, with their documents' origins and text."""
+        fields = {"step": step, "world_size": self._world_size(world_size)}
+        query = convert(fields, StepQuery, "explain")
+        found: Explanation = self._ask(query)
+        while len(found.rows) < found.step_rows:
+            more: Explanation = self._ask(replace(query, first_row=len(found.rows)))
+            found = replace(found, rows=found.rows + more.rows)
+        return found
+
+    def locate(
+        self,
+        document: DocumentName | None = None,
+        *,
+        id: str | int | None = None,
+        input: str | os.PathLike[str] | None = None,
+        line: int | None = None,
+        steps: range | None = None,
+        world_size: int | None = None,
+    ) -> list[Location]:
+        """Each matching document, with the steps and rows that have it.
+
+        Without `steps`, it looks up to `max_steps`, or else through the next whole pass.
+        """
+        if steps is None and self._max_steps is not None:
+            steps = range(self._max_steps)
+        fields = {
+            "id": None if id is None else str(id),
+            "input": input,
+            "line": line,
+            "document": None if document is None else _reference(document),
+            "steps": _steps("steps", steps),
+            "step": self._step,
+            "world_size": self._world_size(world_size),
+        }
+        return list(self._ask(convert(fields, DocumentQuery, "locate")).locations)
+
+    def digest(self, steps: range) -> str:
+        """The sum of `batch.digest` over these steps and all ranks, as 16 hex digits."""
+        left, total = _steps("steps", steps) or Steps(), 0
+        while left.start < left.stop:
+            part: digest.Digest = self._ask(digest.DigestQuery(left))
+            left, total = Steps(part.steps.stop, left.stop), total + int(part.digest, 16)
+        return digest.as_text(total)
+
+    def row_ids(self, epoch: int | None = None) -> Iterator[tuple[str, int]]:
+        """The (source, id) of each row that an epoch delivers, in order, over all ranks."""
+        names = self._plan.names
+        epoch = self._epoch if epoch is None else whole("epoch", epoch) or 0
+        self._epoch_steps(epoch)
+        blocks = self._connection.backend.epoch_rows(self._plan, epoch, self._max_steps)
+        return (
+            (names[source], row_id)
+            for sources, ids in blocks
+            for source, row_id in zip(sources.tolist(), ids.tolist(), strict=True)
+        )
+
+    def tokenizer_json(self) -> str:
+        """The tokenizer's definition, for `tokenizers.Tokenizer.from_str`."""
+        return self._connection.backend.tokenizer_json(self.info.tokenizer_sha256)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, query: Value) -> Any:
+        return self._connection.backend.ask(self._plan, query)
+
+    def _world_size(self, asked: int | None) -> int:
+        return whole("world_size", asked, 1) or self._ranks.share.world_size
+
+    def _adopt(self, plan: Plan, ordering: Ordering | None = None) -> None:
+        self._plan, self._plan_fields = plan, plan_fields(plan)
+        self._ordering = ordering or Ordering(plan)
+
+    def _agree(self, others: dict[str, Any]) -> None:
+        """Compare with the other ranks, on the plan, the cursor and `others`."""
+        own = {"max_steps": self._max_steps, "cursor": tuple(self._cursor)} | others
+        plan = self._ranks.agree(self._plan, own, self._pinned_now)
+        self._pinned_now = False
+        if plan is not self._plan:
+            self._adopt(plan)
+
+    def _current_ordering(self) -> Ordering:
+        if self._ordering.plan.growing:
+            self._ordering = Ordering(self._connection.backend.resolve(self._plan))
+        return self._ordering
+
+    def _epoch_steps(self, epoch: int) -> range:
+        return self._current_ordering().epoch_steps(epoch, self._max_steps)
+
+    @property
+    def _epoch(self) -> int:
+        return self._cursor.epoch
+
+    def _check_pace(self, ordering: Ordering, step: int) -> None:
+        """Refuse a run whose coming steps this process could not read."""
+
+    def _move(self, step: int) -> None:
+        """Go to the start of a step."""
+        self._ordering.cursor_at(0, step)
+        self._handed = 0
+        self._place(step)
+
+    def _place(self, step: int) -> None:
+        """Forget what was read ahead."""
+        self._connection.stop_reading()
+        timeline = self._ordering.timeline
+        self._step = timeline.unskipped(step)
+        self._cursor = timeline.cursor(self.settings.seed, self._step)
+
+
+def whole(name: str, value: Any, least: int = 0) -> int | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__index__") or not least <= value < 2**63:
+        raise UsageError(f"{name} is {value!r}. Use a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def _steps(name: str, steps: range | None) -> Steps | None:
+    if steps is None:
+        return None
+    if not isinstance(steps, range) or steps.step != 1 or not 0 <= steps.start <= steps.stop:
+        raise UsageError(f"{name} is {steps!r}. Give a range of steps, such as range(100, 200).")
+    return Steps(steps.start, min(steps.stop, 2**60))
+
+
+def _reference(document: object) -> dict[str, Any]:
+    if isinstance(document, Document):
+        document = document.source, document.number
+    if not isinstance(document, tuple | list) or len(document) != 2:
+        raise UsageError(
+            f"{document!r} does not name a document. Give one from `explain` or `locate`, "
+            "or a (source, number) pair."
+        )
+    return {"source": document[0], "number": document[1]}
+
+
+def _resolve(backend: Backend, settings: Settings, timeout: float) -> Plan:
+    """A follower may well start before the builder has made the dataset."""
+    deadline, said = time.monotonic() + timeout, False
+    while settings.follow and not backend.exists() and time.monotonic() < deadline:
+        if not said:
+            log.warning("waiting up to %g s for the dataset to appear", timeout)
+        said = True
+        time.sleep(POLL_SECONDS)
+    return backend.resolve(settings)

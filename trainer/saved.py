@@ -1,0 +1,144 @@
+"""A loader's state in a JSON file, a run's folder or a torch checkpoint. Reading needs no torch."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pickle
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from tokenreel.errors import NotFoundError, UsageError
+from tokenreel.extras import needs
+from tokenreel.store.files import replacing
+from tokenreel.stream.state import STATE_KEYS
+
+CHECKPOINT, STATE_FILE = "checkpoint.pt", "tokenreel.json"
+_LOCK = ".lock"
+
+
+class Saved(NamedTuple):
+    path: Path
+    state: dict[str, Any]
+    world_size: int  # 1 unless the file records it
+
+
+def find_state(where: str | os.PathLike[str]) -> Saved:
+    path = Path(where)
+    if path.is_dir():
+        inside = [path / name for name in (CHECKPOINT, STATE_FILE) if (path / name).exists()]
+        if not inside:
+            raise NotFoundError(
+                f"{path} has no {CHECKPOINT} or {STATE_FILE}. Name the state's file."
+            )
+        path = inside[0]
+    try:
+        content = _skeleton(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
+        states = list(_states_in(content))
+    except OSError as error:
+        raise NotFoundError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except Exception:  # unpickling raises many kinds
+        states = []
+    if len(states) != 1:
+        raise UsageError(
+            f"{path} holds {len(states) or 'no'} loader states. Give a checkpoint from torch.save, "
+            "or a JSON file, that has one Loader.state_dict()."
+        )
+    world_size = content.get("world_size") if isinstance(content, dict) else None
+    return Saved(path, dict(states[0]), world_size if isinstance(world_size, int) else 1)
+
+
+def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> Path:
+    """Put `state` in the place of the saved one, in its file or in a copy. Gives the file."""
+    path = out or saved.path
+    if out and (out.is_dir() or not out.suffix):
+        path = out / saved.path.name
+    if path != saved.path and path.exists():
+        raise UsageError(f"{path} exists already. Use another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with hold(path.parent) if (path.parent / _LOCK).exists() else contextlib.nullcontext():
+        archive = zipfile.is_zipfile(saved.path)
+        content = _load_checkpoint(saved.path) if archive else json.loads(saved.path.read_bytes())
+        if (held := next(_states_in(content))) != saved.state:
+            raise UsageError(f"{saved.path} changed meanwhile. Stop its run, and amend it again.")
+        held.update(state)
+        with replacing(path) as file:
+            if archive:
+                sys.modules["torch"].save(content, file)
+            else:
+                file.write(json.dumps(content, indent=2).encode() + b"\n")
+    return path
+
+
+def hold(folder: Path) -> BinaryIO:
+    """Keep others from changing a run's folder until this is closed, or the process ends."""
+    lock = (folder / _LOCK).open("wb")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise UsageError(
+            f"another trainer is using {folder}. Stop it, or use another --out."
+        ) from None
+    except OSError:  # this file system has no locks
+        pass
+    return lock
+
+
+def _load_checkpoint(path: Path) -> Any:
+    with needs("train"):
+        import torch
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"{path} holds more than tensors and plain values, so it cannot be rewritten safely. "
+            "Resume from it, and call loader.amend()."
+        ) from None
+
+
+def _states_in(content: object) -> Iterator[Any]:
+    if isinstance(content, Mapping):
+        if content.keys() >= STATE_KEYS:
+            yield content
+            return
+        content = list(content.values())
+    if isinstance(content, list | tuple):
+        for item in content:
+            yield from _states_in(item)
+
+
+class _Anything(dict[Any, Any]):
+    """Stands in for every class and function, so reading a checkpoint runs none of its code."""
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        pass
+
+    def __call__(self, *arguments: object) -> "_Anything":
+        return _Anything()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+    append = extend = add = __setstate__
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Anything
+
+    def persistent_load(self, key: object) -> None:
+        """Tensors' data is in other members of the archive, which are never read."""
+
+
+def _skeleton(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            return _Unpickler(file).load()
