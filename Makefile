@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 
-.PHONY: demo test test-install test-compose chaos check format stubs bench
+.PHONY: demo test test-install test-frameworks test-s3 test-compose chaos check format stubs bench
 
 demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZER= use your own
 	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
@@ -12,6 +12,13 @@ test: .venv/installed
 
 test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported libraries
 	$(BIN)/pytest -m install
+
+test-frameworks: .venv-frameworks/installed  ## Trainer, accelerate, Lightning; old tokenizers and gRPC
+	.venv-frameworks/bin/pytest -m "frameworks or not frameworks" tests/trainer/test_frameworks.py \
+		tests/builder/test_tokenizers.py tests/dataserver/test_service.py tests/trainer/test_remote.py
+
+test-s3: .venv/installed  ## needs SeaweedFS's weed
+	$(BIN)/pytest -m s3
 
 test-compose: .venv/installed  ## needs a Docker engine
 	$(BIN)/pytest -m compose
@@ -42,6 +49,11 @@ bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sectio
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml requirements-frameworks.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet -r requirements-frameworks.txt -e ".[build]"
 	touch $@
 
 # Stubs refuse to load under a grpcio or protobuf older than their generator, so it is an old one.

@@ -36,22 +36,26 @@ x-server: &server
     <<: *health
     test: [CMD, python, /opt/tokenreel/deploy/healthcheck.py, "50051"]
 
+x-building: &building
+  <<: *common
+  build: {context: ., dockerfile: deploy/Dockerfile, target: builder}
+  restart: unless-stopped
+  volumes:
+    - data:/data
+    - ${TOKENREEL_CORPUS:-demo-corpus}:/inputs/corpus:ro
+    - ${TOKENREEL_RECIPE:-./deploy/recipe${TOKENREEL_CORPUS:+-corpus}.yaml}:/inputs/recipe.yaml:ro
+
 services:
   builder:
-    <<: *common
-    build: {context: ., dockerfile: deploy/Dockerfile, target: builder}
-    restart: unless-stopped
+    <<: *building
     command: >-
       builder /data --listen 0.0.0.0:50052 --http 0.0.0.0:9090 --insecure
       --allow /inputs --allow hf:// --recipe /inputs/recipe.yaml --out ${TOKENREEL_DATASET:-demo}
+      ${TOKENREEL_SCHEDULER:+--scheduler $TOKENREEL_SCHEDULER}
     environment:
       TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:${TOKENREEL_BUILDER_PORT:-50052}:50052"]
-    volumes:
-      - data:/data
-      - ${TOKENREEL_CORPUS:-demo-corpus}:/inputs/corpus:ro
-      - ${TOKENREEL_RECIPE:-./deploy/recipe${TOKENREEL_CORPUS:+-corpus}.yaml}:/inputs/recipe.yaml:ro
     healthcheck:
       <<: *health
       test: [CMD, python, /opt/tokenreel/deploy/healthcheck.py, "50052"]
@@ -76,6 +80,21 @@ services:
       TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
     volumes: ["runs:/runs"]
     depends_on: *after-servers
+
+  # Dask runs whatever it is sent, so none of its ports is published.
+  scheduler:
+    <<: *building
+    profiles: [dask]
+    entrypoint: dask scheduler --host scheduler --no-dashboard --dashboard-address 127.0.0.1:0
+
+  worker:
+    <<: *building
+    profiles: [dask]
+    entrypoint: >-
+      dask worker tcp://scheduler:8786 --nthreads 1 --no-dashboard --dashboard-address 127.0.0.1:0
+    environment:
+      HF_TOKEN: ${HF_TOKEN:-}
+    deploy: {replicas: 2}
 
 volumes:
   data:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from tokenreel.errors import AccessError
 
@@ -27,7 +28,7 @@ class Access:
 
     def remote(self, url: str) -> None:
         under = any(f"{url}/".startswith(f"{prefix}/") for prefix in self._prefixes)
-        if not self._open and (not under or ".." in url.split("/")):
+        if not self._open and (not under or ".." in unquote(url).split("/")):
             raise self._refusal(url)
 
     def _refusal(self, name: str) -> AccessError:

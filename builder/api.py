@@ -11,7 +11,7 @@ from tokenreel.builder.display import Display
 from tokenreel.builder.progress import Control, Progress
 from tokenreel.builder.recipe import StrPath, load_recipe
 from tokenreel.builder.report import Report
-from tokenreel.builder.run import Job, run_build
+from tokenreel.builder.run import Job, Resources, run_build
 from tokenreel.errors import UnavailableError
 
 
@@ -81,6 +81,8 @@ def build(
     out: StrPath,
     recipe: StrPath | Mapping[str, Any] | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
+    store: StrPath | None = None,
     force: bool = False,
     progress: bool = True,
     background: bool = False,
@@ -92,7 +94,10 @@ def build(
     `background=True`, this returns as soon as `Loader(out, follow=True)` can open the dataset.
     """
     checked, base = load_recipe(inputs, recipe, options)
-    job = Job(checked, base, Path(os.path.abspath(os.path.expanduser(out))), workers, force)
+    place = os.fspath(out)
+    target = place.rstrip("/") if "://" in place else Path(os.path.abspath(os.path.expanduser(out)))
+    resources = Resources(workers, scheduler, None if store is None else os.fspath(store))
+    job = Job(checked, base, target, resources, force)
     if background:
         return BackgroundBuild(job)
     with Display(progress) as display:

@@ -18,16 +18,20 @@ from tokenreel.builder.units import Piece
 from tokenreel.errors import InputError, TokenreelError
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import SPLITS, File, Shard, Split, TokenizerInfo
+from tokenreel.store.remote.bucket import Bucket
+from tokenreel.store.remote.places import Folder, checked_blocks
 from tokenreel.store.shard import DTYPES, ShardWriter, dtype_for
 from tokenreel.store.tokenizer import Tokenizer, load_tokenizer
-from tokenreel.store.writer import unit_stem
+from tokenreel.store.writer import shard_folder, unit_stem
 
 _BATCH_SIZE = 2**20  # in characters
 
 
 class Task(NamedTuple):
     root: Path
+    bucket: str | None  # where the shards go, if not under `root`
     folder: Path
+    name: str  # of the source
     number: int
     pieces: list[Piece]
     source: SourceRecipe
@@ -56,12 +60,19 @@ class Outcome(NamedTuple):
 
 
 def encode_unit(task: Task) -> Outcome:
-    return _Encoder(task).run()
+    outcome = _Encoder(task).run()
+    if task.bucket:
+        for file in (file for shard in outcome.shards.values() for file in shard.files.values()):
+            blocks = checked_blocks(Folder(task.folder), file)
+            Bucket(task.bucket).write(f"{shard_folder(task.name)}/{file.path}", blocks, file.size)
+    return outcome
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer(root: Path, file: File) -> Tokenizer:
-    return load_tokenizer(read_checked(root, file))
+def _tokenizer(dataset: Path | str, file: File) -> Tokenizer:
+    if isinstance(dataset, Path):
+        return load_tokenizer(read_checked(dataset, file))
+    return load_tokenizer(b"".join(checked_blocks(Bucket(dataset), file)))
 
 
 class _Encoder:
@@ -69,7 +80,8 @@ class _Encoder:
 
     def __init__(self, task: Task) -> None:
         self._task, info = task, task.tokenizer
-        self._tokenizer = _tokenizer(task.root, info.file)
+        assert info.file
+        self._tokenizer = _tokenizer(task.bucket or task.root, info.file)
         self._dtype = dtype_for(info.vocab_size)
         self._bos, self._eos = (
             () if token is None else (np.array([token]),) for token in (info.bos_id, info.eos_id)

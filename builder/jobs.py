@@ -12,7 +12,7 @@ from tokenreel.builder.access import Access
 from tokenreel.builder.inputs.listing import check_places
 from tokenreel.builder.progress import Control, Progress
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.run import Job, run_build
+from tokenreel.builder.run import Job, Resources, run_build
 from tokenreel.errors import (
     AccessError,
     BuildError,
@@ -22,8 +22,8 @@ from tokenreel.errors import (
     TokenreelError,
     UsageError,
 )
-from tokenreel.store.files import replacing
-from tokenreel.values import Value, check_name, printable, suggest
+from tokenreel.store.files import cache_home, replacing
+from tokenreel.values import Value, check_name, digest, printable, suggest
 from tokenreel.wire.logs import event, log
 
 _MOST_NOTES = 100
@@ -50,8 +50,12 @@ class Entry(Value, frozen=True):
 class Jobs:
     """Runs one build at a time, since each uses every core."""
 
-    def __init__(self, root: Path, access: Access, workers: int | None) -> None:
-        self._root, self._access, self._workers = root.resolve(), access, workers
+    def __init__(self, root: str, access: Access, resources: Resources) -> None:
+        self._access, self._resources = access, resources
+        self._bucket = root.rstrip("/") if "://" in root else None
+        self._root = (
+            cache_home() / "builder" / digest(root)[:16] if self._bucket else Path(root).resolve()
+        )
         self._folder = self._root / ".builds"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._entries = {path.stem: _load(path) for path in self._folder.glob("*.json")}
@@ -150,7 +154,11 @@ class Jobs:
         event("build started", dataset=entry.dataset)
         try:
             out = self._out(entry.dataset)
-            job = Job(entry.recipe, Path(entry.base), out, self._workers, entry.force, self._access)
+            store = self._resources.store
+            resources = self._resources._replace(
+                store=store and f"{store.rstrip('/')}/{entry.dataset}"
+            )
+            job = Job(entry.recipe, Path(entry.base), out, resources, entry.force, self._access)
             report = run_build(job, self, control)
         except Exception as error:
             if not isinstance(error, TokenreelError):
@@ -189,8 +197,10 @@ class Jobs:
         self._entries[entry.dataset] = entry
         self._changed.notify_all()
 
-    def _out(self, dataset: str) -> Path:
+    def _out(self, dataset: str) -> Path | str:
         check_name(dataset, "dataset")
+        if self._bucket:
+            return f"{self._bucket}/{dataset}"
         out = self._root / dataset
         inside = (out, out / "manifest", out / "staging", out / "shards", *out.glob("shards/*"))
         if any(path.is_symlink() for path in inside):

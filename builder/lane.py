@@ -4,8 +4,9 @@ import math
 import os
 import shutil
 from collections import Counter, deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -17,12 +18,18 @@ from tokenreel.builder.receipts import Reading, Receipt, Remaining
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.units import Cutter, Lines
 from tokenreel.errors import InputError, TokenreelError
-from tokenreel.pool import Pool
 from tokenreel.store.files import write_file
 from tokenreel.store.manifest import Commit, Manifest, Split
 from tokenreel.store.writer import Writer, unit_stem
 
 _TOKENS_PER_BYTE = 0.25  # a guess, until the first unit is measured
+
+
+class Workers(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    def submit(self, function: Callable[[Task], Outcome], task: Task, /) -> Future[Outcome]: ...
 
 
 class Workshop(NamedTuple):
@@ -31,8 +38,9 @@ class Workshop(NamedTuple):
     recipe: Recipe
     manifest: Manifest
     writer: Writer
-    pool: Pool
+    pool: Workers
     observer: Observer
+    bucket: str | None  # where workers put shards, if not in the writer's folder
 
 
 class Lane:
@@ -109,7 +117,9 @@ class Lane:
             return
         task = Task(
             root=shop.writer.root,
+            bucket=shop.bucket,
             folder=folder,
+            name=self.name,
             number=number,
             pieces=pieces,
             source=shop.recipe.sources[self.name],
@@ -218,6 +228,7 @@ class Lane:
                 },
                 counts=outcome.counts,
             ),
+            uploaded=bool(task.bucket),
         )
         shutil.rmtree(task.folder, ignore_errors=True)
         self._number += 1

@@ -52,7 +52,3 @@ def amount(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f}{letter}"
     return f"{count:.0f}"
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

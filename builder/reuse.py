@@ -82,9 +82,9 @@ def _differences(
     finished = [build.recipe for build in manifest.builds if build.finished]
     met = convert(finished[-1], Recipe, "the recorded recipe") if finished else None
     sha256 = tokenizer_file(vocabulary.definition).sha256
-    if sha256 != info.file.sha256:
+    if sha256 != info.sha256:
         return [
-            f"the tokenizer was {info.name} (sha256 {info.file.sha256[:12]}) "
+            f"the tokenizer was {info.name} (sha256 {info.sha256[:12]}) "
             f"and is {vocabulary.name} (sha256 {sha256[:12]})"
         ]
 

@@ -3,15 +3,18 @@
 import contextlib
 import errno
 import functools
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
+from tokenreel.builder.cluster import Cluster
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.lane import Workshop
 from tokenreel.builder.lease import Watcher, heartbeat
+from tokenreel.builder.mirror import Mirror
 from tokenreel.builder.progress import Control, Observer, Stopped
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.report import Report, make_report
@@ -33,43 +36,70 @@ _SLOW_LIBRARY = (
 )
 
 
+class Resources(NamedTuple):
+    """What a build may use. None of this affects its content."""
+
+    workers: int | None = None
+    scheduler: str | None = None
+    store: str | None = None
+
+
 class Job(NamedTuple):
     recipe: Recipe
     base: Path  # what the recipe's relative paths start from
-    out: Path
-    workers: int | None = None
+    out: Path | str  # a folder, or a bucket's URL
+    resources: Resources = Resources()
     force: bool = False
     access: Access = Access()
 
 
 def run_build(job: Job, observer: Observer, control: Control) -> Report:
-    if job.out.resolve() == Path("/"):
+    workers, scheduler, store = job.resources
+    if workers is not None and workers < 1:
+        raise UsageError(f"there cannot be {workers} workers. Use 1 or more.")
+    if workers and scheduler:
+        raise UsageError("a Dask cluster has its own workers. Leave out --workers.")
+    if isinstance(job.out, Path):
+        return _build_in(job.out, job, observer, control)
+    if store:
+        raise UsageError("a build into a bucket is already stored. Leave out --store.")
+    with tempfile.TemporaryDirectory(prefix="tokenreel-") as folder:  # for all but the shards
+        try:
+            return replace(_build_in(Path(folder), job, observer, control), path=job.out)
+        except TokenreelError as error:
+            raise type(error)(str(error).replace(folder, job.out)) from None
+
+
+def _build_in(root: Path, job: Job, observer: Observer, control: Control) -> Report:
+    if root.resolve() == Path("/"):
         raise UsageError("the output cannot be /. Name a folder for the dataset.")
-    if job.out.exists() and not job.out.is_dir():
-        raise UsageError(f"the output {job.out} is a file. Name a folder for the dataset.")
-    if job.workers is not None and job.workers < 1:
-        raise UsageError(f"there cannot be {job.workers} workers. Use 1 or more.")
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"the output {root} is a file. Name a folder for the dataset.")
     try:
-        return _Run(job, observer, control).until_done()
+        return _Run(root, job, observer, control).until_done()
     except Stopped:
         raise BuildError("the build was cancelled. The same command carries on.") from None
     except OSError as error:
-        raise _unwritable(job.out, error) from None
+        raise _unwritable(root, error) from None
 
 
 class _Run:
-    def __init__(self, job: Job, observer: Observer, control: Control) -> None:
+    def __init__(self, root: Path, job: Job, observer: Observer, control: Control) -> None:
         self._job, self._observer, self._control = job, observer, control
-        self._root, self._recipe, self._force = job.out, job.recipe, job.force
+        self._root, self._recipe, self._force = root, job.recipe, job.force
         self._recipe_sha256 = digest(job.recipe.canonical())
         self._vocabulary = find_vocabulary(job.recipe, job.base, job.access)
-        self._watcher = Watcher(job.out)
+        self._watcher = Watcher(root)
         self._note_once = functools.cache(observer.note)
+        self._bucket = job.out if isinstance(job.out, str) else None
+        self._mirror = Mirror(root, self._bucket, job.resources.store, self._note_once)
         self._listing: Listing | None = None
         self._overtaken = False  # another builder has written since this one started
 
     def until_done(self) -> Report:
         cached = True
+        if not self._force or self._recipe.frozen:
+            self._mirror.restore()
         while True:
             last, old = self._wait_for_turn()
             listing = self._list(old)
@@ -85,13 +115,18 @@ class _Run:
                     self._tidy(last, old)
                 break
             cached = False
-            with contextlib.suppress(Superseded), Pool(self._job.workers or usable_cores()) as pool:
+            with contextlib.suppress(Superseded), self._workers() as pool:
                 if self._force:
                     check_first_records(self._recipe, listing)  # before anything is deleted
                 self._write(last, self._manifest(old, listing, comparison, pool), comparison, pool)
                 break
             self._overtaken = True
-        return make_report(Snapshot.open(self._root), self._recipe, cached)
+        self._mirror.finish()
+        return make_report(Snapshot.open(self._root, self._mirror.trust), self._recipe, cached)
+
+    def _workers(self) -> Pool | Cluster:
+        workers, scheduler, _ = self._job.resources
+        return Cluster(scheduler, self._note_once) if scheduler else Pool(workers or usable_cores())
 
     def _wait_for_turn(self) -> tuple[int, Manifest | None]:
         """The last record's number, and the manifest to go on from, once nobody else is writing."""
@@ -118,6 +153,8 @@ class _Run:
         if self._watcher.live_writer(head.number):
             return self._wait_for_turn()
         manifest = head.manifest
+        if manifest.imported:
+            self._refuse_unless_forced("was made by `tokenreel import`")
         if not holds_tokens(manifest) and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
             return head.number, None
         if self._recipe.frozen and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
@@ -126,7 +163,7 @@ class _Run:
             self._force = False  # that was the rebuild
         if self._force:
             return head.number, None
-        Snapshot(self._root, head)  # checks sizes
+        Snapshot(self._root, head, self._mirror.trust)  # checks sizes
         return head.number, manifest
 
     def _refuse_unless_forced(self, problem: str) -> None:
@@ -155,7 +192,7 @@ class _Run:
         return self._listing
 
     def _manifest(
-        self, old: Manifest | None, listing: Listing, comparison: Comparison, pool: Pool
+        self, old: Manifest | None, listing: Listing, comparison: Comparison, pool: Pool | Cluster
     ) -> Manifest:
         """The record that opens this run."""
         tokenizer = self._tokenizer(old, pool, encodes=bool(comparison.work))
@@ -187,11 +224,16 @@ class _Run:
         dtype = dtype_for(tokenizer.vocab_size)
         return Manifest(FORMAT, "building", "", dtype, tokenizer, tuple(builds), comparison.sources)
 
-    def _tokenizer(self, old: Manifest | None, pool: Pool, encodes: bool) -> TokenizerInfo:
-        described = pool.submit(describe, self._vocabulary)
-        for _ in range(min(pool.workers, 4) - 1):  # loading takes a moment, so do it side by side
-            pool.submit(warm_up, self._vocabulary)
-        info = described.result()
+    def _tokenizer(
+        self, old: Manifest | None, pool: Pool | Cluster, encodes: bool
+    ) -> TokenizerInfo:
+        if isinstance(pool, Pool):
+            described = pool.submit(describe, self._vocabulary)
+            for _ in range(min(pool.workers, 4) - 1):  # loading takes a moment: do it side by side
+                pool.submit(warm_up, self._vocabulary)
+            info = described.result()
+        else:
+            info = describe(self._vocabulary)
         if encodes and info.library.startswith("tokenizers 0."):
             self._note_once(_SLOW_LIBRARY.format(info.library))
         if not old or not holds_tokens(old):
@@ -204,15 +246,17 @@ class _Run:
             )
         return replace(old.tokenizer, special_ids=old.tokenizer.special_ids | info.special_ids)
 
-    def _write(self, last: int, manifest: Manifest, comparison: Comparison, pool: Pool) -> None:
+    def _write(
+        self, last: int, manifest: Manifest, comparison: Comparison, pool: Pool | Cluster
+    ) -> None:
         with contextlib.closing(Writer(self._root, last)) as writer:
-            shop = Workshop(self._recipe, manifest, writer, pool, self._observer)
+            shop = Workshop(self._recipe, manifest, writer, pool, self._observer, self._bucket)
             schedule, claimed = Schedule(shop, comparison.work), False
             try:
                 with heartbeat(writer.staging, lambda: schedule.progress):
                     writer.claim(manifest, self._vocabulary.definition)
-                    claimed, self._force = True, False
-                    with pool:
+                    claimed, forced, self._force = True, self._force, False
+                    with self._mirror.saving(forced), pool:
                         schedule.run(self._control)
                     writer.finish("complete")
             except BaseException as error:
@@ -231,6 +275,7 @@ class _Run:
             elif isinstance(error, Exception) and not isinstance(error, Stopped | Superseded):
                 cause = _unwritable(self._root, error) if isinstance(error, OSError) else error
                 writer.finish("failed", str(cause) or repr(cause))
+            self._mirror.save()
 
     def _tidy(self, last: int, manifest: Manifest) -> None:
         """Clear up after a builder that was killed just as it finished."""

@@ -5,10 +5,11 @@ import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from tokenreel.builder.lane import Lane, Workshop
-from tokenreel.builder.progress import Control, Progress, amount, size
+from tokenreel.builder.progress import Control, Progress, amount
 from tokenreel.builder.receipts import Remaining
 from tokenreel.errors import BuildError
 from tokenreel.store.manifest import Split
+from tokenreel.values import size
 
 
 class Schedule:
@@ -58,7 +59,7 @@ class Schedule:
         rate = (tokens - tokens_then) / (time.monotonic() - started)
         estimates = [lane.estimate() for lane in self._lanes]
         tokens_left, bytes_left = (sum(e[i] for e in estimates if e) for i in (0, 1))
-        if bytes_left:
+        if bytes_left and not self._shop.bucket:
             self._check_disk(tokens_left, bytes_left, whole=all(estimates))
         expected = round(tokens + tokens_left)
         self.progress = Progress(tokens, expected, rate, tokens_left / rate if rate else None)

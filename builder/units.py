@@ -44,6 +44,8 @@ class Lines(NamedTuple):
     def records(self, input: Input, source: SourceRecipe) -> Iterator[Record]:
         with open(self.spool, "rb", _BLOCK) if self.spool else open_stored(input) as file:
             assert isinstance(file, io.BufferedReader)
+            if hasattr(file.raw, "stop"):  # a remote file need not read ahead past this piece
+                file.raw.stop = self.start + self.size
             file.seek(0 if self.spool else self.start)
             yield from self.parser(read_lines(file, self.size), source)
 
@@ -165,7 +167,7 @@ class Cutter:
         self, input: Input, stream: Stream, parser: LineParser, resume: Resume
     ) -> Iterator[Piece]:
         text = stream.text
-        in_place = text is stream.stored and not input.remote
+        in_place = text is stream.stored and not input.on_hub  # the Hub allows too few requests
         start = text.tell() if text is stream.stored else 0
         if resume.offset > start:
             start += _pass_bytes(text, resume.offset - start, None)

@@ -27,12 +27,21 @@ class Vocabulary(NamedTuple):
     definition: bytes
     eos: str | int | None
     bos: str | int | None
-    sentinels: tuple[str, ...]
-    cuts_text: bool  # parts of a text will be tokenized separately
+    sentinels: tuple[str, ...] = ()
+    cuts_text: bool = False  # parts of a text will be tokenized separately
 
 
 def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
-    name = recipe.tokenizer
+    fims = [source.fim for source in recipe.sources.values() if source.fim]
+    sentinels = {token for fim in fims for token in (fim.prefix, fim.middle, fim.suffix)}
+    return read_vocabulary(recipe.tokenizer, recipe.eos, recipe.bos, base, access)._replace(
+        sentinels=tuple(sorted(sentinels)), cuts_text=any(fim.cut == "characters" for fim in fims)
+    )
+
+
+def read_vocabulary(
+    name: str, eos: str | int | None, bos: str | int | None, base: Path, access: Access
+) -> Vocabulary:
     read = _reader(name, base, access)
     definition = read("tokenizer.json")
     if definition is None:
@@ -42,18 +51,9 @@ def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
         )
     eos, bos = (
         _configured(role, name, read) if token == "auto" else token
-        for role, token in (("eos", recipe.eos), ("bos", recipe.bos))
+        for role, token in (("eos", eos), ("bos", bos))
     )
-    fims = [source.fim for source in recipe.sources.values() if source.fim]
-    sentinels = {token for fim in fims for token in (fim.prefix, fim.middle, fim.suffix)}
-    return Vocabulary(
-        name,
-        definition,
-        eos,
-        bos,
-        tuple(sorted(sentinels)),
-        any(fim.cut == "characters" for fim in fims),
-    )
+    return Vocabulary(name, definition, eos, bos)
 
 
 def warm_up(vocabulary: Vocabulary) -> None:

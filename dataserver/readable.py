@@ -55,15 +55,20 @@ def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchRespo
     )
 
 
-def answer(catalog: Catalog, request: Any) -> Any:
-    """Any of `QUESTIONS`, about a plan or about a new run with some settings."""
-    question = _BY_REQUEST[request.DESCRIPTOR.name]
+def selector_for(catalog: Catalog, request: Any) -> Selector:
+    """For a request's plan, or for a new run with its settings."""
     if request.HasField("plan"):
         plan = messages.read_plan(request.plan)
     else:
         plan = resolve(catalog, request.dataset, messages.read_settings(request.settings))
+    return Selector(catalog, request.dataset, plan)
+
+
+def answer(catalog: Catalog, request: Any) -> Any:
+    """Any of `QUESTIONS`."""
+    question = _BY_REQUEST[request.DESCRIPTOR.name]
     query = messages.read_value(request, question.query)
-    reply = messages.as_fields(question.answer(Selector(catalog, request.dataset, plan), query))
+    reply = messages.as_fields(question.answer(selector_for(catalog, request), query))
     if not getattr(request, "raw", True):
         reply = _escaped(reply)
     return getattr(pb, f"{question.rpc}Response")(**reply)

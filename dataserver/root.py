@@ -1,16 +1,20 @@
 """The folder of datasets that a server offers."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.records import record_numbers
+from tokenreel.store.tracked import Trust
+from tokenreel.stream.selection import Selector
 from tokenreel.values import NAME, check_name, suggest
 
 
 class Root:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, allowed: Sequence[Path], hash_first: bool) -> None:
         self.path = path.resolve()
+        self.trust = Trust((self.path, *(folder.resolve() for folder in allowed)), hash_first)
         if not self.path.is_dir():
             raise NotFoundError(f"there is no folder {path}. Name the one that holds the datasets.")
         if record_numbers(self.path):
@@ -34,6 +38,9 @@ class Root:
                 f"this server has no dataset {name!r}. {suggest(name, self.names())}"
             )
         return self.path / name
+
+    def warning(self, selector: Selector) -> str:
+        return ""
 
     def _holds(self, name: str) -> bool:
         folder = self.path / name / "manifest"

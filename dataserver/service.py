@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +13,15 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from tokenreel.dataserver.readable import answer, get_batch, start_of
+from tokenreel.dataserver.readable import answer, get_batch, selector_for, start_of
+from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError
 from tokenreel.store.mappings import keep_freed_memory
-from tokenreel.store.tracked import Trust
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import POLL_SECONDS, Request, stream
 from tokenreel.stream.forecast import epoch_rows
-from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
@@ -29,6 +29,7 @@ from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.board import Board
 from tokenreel.wire.http import Pages, Reply
+from tokenreel.wire.logs import event
 
 # A message has a large fixed cost, but each stream holds a few, so a busy server halves them.
 _MESSAGE_BYTES, _MANY_STREAMS = 2**20, 32
@@ -41,10 +42,10 @@ _REMINDER_SECONDS = 2.5
 class DataService:
     name = pb.DESCRIPTOR.services_by_name["DataService"].full_name
 
-    def __init__(self, root: Root, hash_first: bool, max_streams: int, board: Board) -> None:
+    def __init__(self, root: Root | RemoteRoot, max_streams: int, board: Board) -> None:
         keep_freed_memory()
         self._root, self._board, self._streams = root, board, Streams(max_streams)
-        self._catalog = Catalog(root.locate, Trust(root.path, hash_first))
+        self._catalog = Catalog(root.locate, root.trust)
         self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
         )
@@ -109,13 +110,14 @@ class DataService:
     async def ResolvePlan(
         self, request: pb.ResolvePlanRequest, context: Any
     ) -> pb.ResolvePlanResponse:
-        def plan() -> pb.Plan:
-            if request.HasField("plan"):
-                return messages.plan_message(self._selector(request.dataset, request.plan).plan)
-            settings = messages.read_settings(request.settings)
-            return messages.plan_message(resolve(self._catalog, request.dataset, settings))
+        def reply() -> pb.ResolvePlanResponse:
+            selector = selector_for(self._catalog, request)
+            if warning := self._root.warning(selector):
+                event("slow run", logging.WARNING, dataset=request.dataset, warning=warning)
+            plan = selector.plan if request.HasField("plan") else selector.given_plan
+            return pb.ResolvePlanResponse(plan=messages.plan_message(plan), warning=warning)
 
-        return pb.ResolvePlanResponse(plan=await asyncio.to_thread(plan))
+        return await asyncio.to_thread(reply)
 
     async def StreamBatches(self, request: pb.StreamBatchesRequest, context: Any) -> None:
         def each_reply() -> Iterator[pb.StreamBatchesResponse]:

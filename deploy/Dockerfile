@@ -6,14 +6,15 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=igno
 RUN useradd --uid 10001 --create-home tokenreel && \
     install -d -o tokenreel /data /runs /inputs /inputs/corpus /home/tokenreel/.cache
 COPY . /opt/tokenreel
-RUN chmod -R a+rX /opt/tokenreel && pip install /opt/tokenreel
+# tokenizers turns ids back into text, for `explain` and the web page.
+RUN chmod -R a+rX /opt/tokenreel && pip install "/opt/tokenreel[cloud]" tokenizers
 USER 10001
 WORKDIR /home/tokenreel
 ENTRYPOINT ["tokenreel"]
 
 FROM server AS builder
 USER root
-RUN pip install "/opt/tokenreel[hub]"
+RUN pip install "/opt/tokenreel[hub,dask]"
 # The demo corpus: Python's own library.
 RUN cp "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"/*.py /inputs/corpus
 USER 10001

@@ -6,12 +6,20 @@ import pytest
 
 import tokenreel
 from tests.support import Service, make_texts, write_jsonl
+from tokenreel.store.remote.bucket import _store
 
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_METADATA_ENDPOINT="http://127.0.0.1:9",
     GRPC_VERBOSITY="NONE",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
@@ -59,3 +67,21 @@ def gpt2():
     except OSError:
         pytest.skip("the Hugging Face Hub cannot be reached, and GPT-2's tokenizer is not cached")
     return "openai-community/gpt2"
+
+
+@pytest.fixture(scope="session", params=["moto", pytest.param("seaweedfs", marks=pytest.mark.s3)])
+def s3_session(request, tmp_path_factory):
+    from tests.buckets import s3_server
+
+    _store.cache_clear()  # each remembers its endpoint
+    with s3_server(request.param, tmp_path_factory.mktemp("s3")) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3(s3_session):
+    """The proxy, with no fault set, and with `top` as a URL of this test's own."""
+    s3_session.prefix = f"t{os.urandom(4).hex()}"
+    s3_session.top, s3_session.seen = f"s3://data/{s3_session.prefix}", []
+    yield s3_session
+    s3_session.fault = lambda method, path: None

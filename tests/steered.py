@@ -29,12 +29,12 @@ class Steered:
 
     def __init__(self, data, settings):
         self.s = s = settings
-        self.rows, self.queue, self.passes = {}, {}, {}
+        self.rows, self.queue, self.passes, self.found = {}, {}, {}, {}
+        self.step = self.position = self.epoch = self.offset = 0
         self.most = s.max_passes or (math.inf if s.on_exhausted == "repeat" else 1)
         for weights in (s.weights or data, *s.scheduled_weights):
             self._take_in(data, weights)
         self._mix(s.weights or {name: len(rows) for name, rows in self.rows.items()})
-        self.step = self.position = self.epoch = self.offset = 0
         self.length, self.size = self._total(), s.global_batch_size
         self.group, self.waiting, self.skipped, self.quarantined = [], [], set(), set()
         self.mixes, self.sizes, self.cuts = {}, {}, []
@@ -154,9 +154,10 @@ class Steered:
     def _take_in(self, data, weights):
         s = self.s
         for name in weights:
-            had = len(self.rows.get(name, ()))
-            self.rows[name] = cut_rows(list(tagged(data[name])), s.layout, s.seq_len, s.shift)
             begun, queue = self.passes.setdefault(name, 0), self.queue.setdefault(name, [])
+            now = len(self.rows.get(name, ())), list(queue)  # two changes at one step are one
+            had, queue[:] = self.found.setdefault((self.position, name), now)
+            self.rows[name] = cut_rows(list(tagged(data[name])), s.layout, s.seq_len, s.shift)
             if len(self.rows[name]) > had and (queue or begun == self.most):
                 queue += self._shuffled(name, had)
 

@@ -9,11 +9,22 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import tokenreel
-from tests.support import PROJECT, Service, build, make_texts, run, shell, write_jsonl
+from tests.support import (
+    PROJECT,
+    Service,
+    build,
+    jsonl,
+    make_texts,
+    run,
+    shell,
+    texts_of,
+    write_jsonl,
+)
 from tokenreel.builder.recipe import Fim, Recipe, SourceRecipe
 
 PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
@@ -21,6 +32,10 @@ PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
 
 def snippets(page):
     return re.findall(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL))
 
 
 def test_the_readme_loop_stays_finite_on_filler(tmp_path, monkeypatch):
@@ -77,7 +92,9 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (
+                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace(
+                    ",", ""
+                ), (
                     page,
                     anchor,
                 )
@@ -101,6 +118,12 @@ def test_every_grpcurl_recipe(tmp_path):
             subprocess.check_output(["bash", "-ec", setup + recipe], text=True, **options)
             for recipe in recipes
         ]
+        amended = tokenreel.Loader(tmp_path / "root/corpus", seq_len=16, global_batch_size=2)
+        amended.amend(global_batch_size=4, quarantine=[("prose", 1)], skip=range(2, 4))
+        request = {"dataset": "corpus", "plan": json.loads(amended.state_dict()["plan"])}
+        ask = f"call -d '{json.dumps(request | {'steps': {'stop': 99}})}' $DATA"
+        ask += " tokenreel.v1.DataService/DigestSteps"
+        assert amended.digest(range(99)) in shell(setup + ask, tmp_path, TOKENREEL_TOKEN="token")
     built, listed, health, described, first, later, plan, asked = said
     assert "50 records read" in built
     assert listed.count('"status": "complete"') == 3
@@ -124,8 +147,7 @@ def test_every_grpcurl_recipe(tmp_path):
 
 def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsys):
     page = (PROJECT / "docs/steering.md").read_text()
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    said = shell(f"{script}echo $STEP", tmp_path)
+    said = shell(commands("docs/steering.md") + "echo $STEP", tmp_path)
     step = int(said.split()[-1])
     assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in said
     assert "\x1b" not in said
@@ -146,6 +168,22 @@ def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsy
     for snippet in snippets("docs/steering.md"):
         exec(snippet, {"tokenreel": tokenreel})
     assert re.match(r"0 corpus.jsonl \d+ Item", capsys.readouterr().out)
+
+
+def test_the_commands_for_other_files_and_buckets(s3, mix, tmp_path):
+    run("export", mix, "--format=megatron", "--source=prose", "--out", tmp_path / "megatron")
+    for path in (tmp_path / "megatron").glob("prose-train.*"):
+        path.rename(path.with_stem("prose"))
+    (tmp_path / "nanogpt").mkdir()
+    for name in ("train", "val"):
+        np.tile([7, 8, 50256], 50).astype("<u2").tofile(tmp_path / f"nanogpt/{name}.bin")
+    s3.client.put_object(Bucket="data", Key="raw/a.jsonl", Body=jsonl(make_texts(9)))
+    said = shell(commands("docs/importing.md") + commands("docs/storage.md"), tmp_path)
+    assert (tmp_path / "exported/val.bin").read_bytes() == (
+        tmp_path / "nanogpt/val.bin"
+    ).read_bytes()
+    assert texts_of(tmp_path / "copy/corpus") == make_texts(9)
+    assert "s3://data/sets/direct is built" in said
 
 
 def test_the_demo(tmp_path):

@@ -78,6 +78,12 @@ def batches(
             yield batch, chunk.cursors[index + batch.ends_step]
 
 
+def moved(batch: Batch, device: Any) -> Batch:
+    """The same batch, attributes and all, with its tensors on a device."""
+    batch.update({k: v.to(device, non_blocking=True) for k, v in batch.items() if hasattr(v, "to")})
+    return batch
+
+
 def _names(plan: Plan, sources: Ints) -> list[str | None]:
     pins = plan.pins
     return [pins[source].name for source in sources.tolist()]

@@ -95,6 +95,11 @@ class Loader(Run):
         steps = self._epoch_steps(self._epoch)
         return self._ordering.timeline.rows(steps)
 
+    @property
+    def micro_batches(self) -> int:
+        """The batches that each rank gets in the step at `cursor`."""
+        return self._pace(self._step)[1]
+
     def __len__(self) -> int:
         """The batches that the whole of this epoch yields on each rank."""
         steps = self._epoch_steps(self._epoch)

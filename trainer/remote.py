@@ -1,6 +1,7 @@
 """The loader's backend for data servers. After any failure it asks again from its own cursor."""
 
 import itertools
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -36,7 +37,7 @@ class Remote:
         rank: int,
         timeout: float,
     ) -> None:
-        self._dataset, self._timeout = dataset, timeout
+        self._dataset, self._timeout, self._warns = dataset, timeout, rank == 0
         self._replicas = Replicas(servers, DataServiceStub, security, rank)
         self._plans: dict[str, pb.Plan] = {}  # each with the latest pins that it has read from
 
@@ -77,7 +78,11 @@ class Remote:
             request.settings.CopyFrom(messages.settings_message(basis))
 
         def call(stub: DataServiceStub, left: float) -> Plan:
-            return messages.read_plan(stub.ResolvePlan(request, left, self._replicas.metadata).plan)
+            reply = stub.ResolvePlan(request, left, self._replicas.metadata)
+            if reply.warning and self._warns:
+                self._warns = False
+                logging.getLogger("tokenreel").warning("%s", reply.warning)
+            return messages.read_plan(reply.plan)
 
         if isinstance(basis, Plan) and not basis.growing:
             return self._replicas.ask(call, self._timeout)

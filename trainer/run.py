@@ -22,7 +22,7 @@ from tokenreel.stream.locate import DocumentQuery, Location
 from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import Settings
-from tokenreel.stream.state import plan_fields, restore_state, save_state
+from tokenreel.stream.state import plan_text, restore_state, save_state
 from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.connection import Connection
 from tokenreel.trainer.ranks import Ranks
@@ -30,7 +30,7 @@ from tokenreel.values import Value, convert, plain
 
 log = logging.getLogger("tokenreel")
 
-DocumentName = Document | tuple[str, int]
+DocumentName = Document | Location | tuple[str, int]
 
 
 class Run:
@@ -87,7 +87,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, the same on every rank."""
-        return save_state(self._plan_fields, self._cursor)
+        return save_state(self._plan_text, self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at any world size. Changed data or settings are refused, and change nothing."""
@@ -122,7 +122,7 @@ class Run:
         sources: Mapping[str, str] | None = None,
         global_batch_size: int | None = None,
         skip: range | None = None,
-        quarantine: Iterable[DocumentName] = (),
+        quarantine: Iterable[DocumentName] | None = None,
         step: int | None = None,
     ) -> int:
         """Change the run from the next step on, or from `step`. Gives the first step that differs.
@@ -138,9 +138,12 @@ class Run:
                 "sources": sources or {},
                 "global_batch_size": global_batch_size,
                 "skip": _steps("skip", skip),
-                "quarantine": list(map(_reference, quarantine)),
+                "quarantine": list(map(_reference, _several(quarantine))),
             }
+            if now and self.settings.split != "train":
+                raise UsageError("a held-out split starts again each time. First seek(step=0).")
             change = convert(fields, Amendment, "amend")
+            change = replace(change, quarantine=tuple(sorted(set(change.quarantine))))
         except TokenreelError as error:
             problem = error
         # First, so that a rank whose own call is wrong leaves no other waiting.
@@ -184,8 +187,8 @@ class Run:
         if steps is None and self._max_steps is not None:
             steps = range(self._max_steps)
         fields = {
-            "id": None if id is None else str(id),
-            "input": input,
+            "id": None if id is None else str(id).encode(errors="replace").decode(),
+            "input": input and os.fsencode(input).decode(errors="backslashreplace"),
             "line": line,
             "document": None if document is None else _reference(document),
             "steps": _steps("steps", steps),
@@ -196,7 +199,9 @@ class Run:
 
     def digest(self, steps: range) -> str:
         """The sum of `batch.digest` over these steps and all ranks, as 16 hex digits."""
-        left, total = _steps("steps", steps) or Steps(), 0
+        if not (left := _steps("steps", steps)):
+            raise UsageError("give a range of steps, such as range(100, 200).")
+        total = 0
         while left.start < left.stop:
             part: digest.Digest = self._ask(digest.DigestQuery(left))
             left, total = Steps(part.steps.stop, left.stop), total + int(part.digest, 16)
@@ -234,7 +239,7 @@ class Run:
         return whole("world_size", asked, 1) or self._ranks.share.world_size
 
     def _adopt(self, plan: Plan, ordering: Ordering | None = None) -> None:
-        self._plan, self._plan_fields = plan, plan_fields(plan)
+        self._plan, self._plan_text = plan, plan_text(plan)
         self._ordering = ordering or Ordering(plan)
 
     def _agree(self, others: dict[str, Any]) -> None:
@@ -290,7 +295,15 @@ def _steps(name: str, steps: range | None) -> Steps | None:
     return Steps(steps.start, min(steps.stop, 2**60))
 
 
+def _several(documents: object) -> Iterable[object]:
+    if documents is None:
+        return ()
+    return documents if isinstance(documents, Iterable) else [documents]
+
+
 def _reference(document: object) -> dict[str, Any]:
+    if isinstance(document, Location):
+        document = document.document
     if isinstance(document, Document):
         document = document.source, document.number
     if not isinstance(document, tuple | list) or len(document) != 2:

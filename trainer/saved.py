@@ -16,7 +16,12 @@ from tokenreel.extras import needs
 from tokenreel.store.files import replacing
 from tokenreel.stream.state import STATE_KEYS
 
-CHECKPOINT, STATE_FILE = "checkpoint.pt", "tokenreel.json"
+CHECKPOINT = "checkpoint.pt"
+_IN_FOLDERS = (
+    CHECKPOINT,
+    "trainer_state.json",
+    "custom_checkpoint_0.pkl",
+)  # ours, Trainer, accelerate
 _LOCK = ".lock"
 
 
@@ -24,16 +29,15 @@ class Saved(NamedTuple):
     path: Path
     state: dict[str, Any]
     world_size: int  # 1 unless the file records it
+    in_folder: bool  # it was named by its folder
 
 
 def find_state(where: str | os.PathLike[str]) -> Saved:
     path = Path(where)
     if path.is_dir():
-        inside = [path / name for name in (CHECKPOINT, STATE_FILE) if (path / name).exists()]
+        inside = [path / name for name in _IN_FOLDERS if (path / name).exists()]
         if not inside:
-            raise NotFoundError(
-                f"{path} has no {CHECKPOINT} or {STATE_FILE}. Name the state's file."
-            )
+            raise NotFoundError(f"{path} holds no checkpoint. Name the state's file.")
         path = inside[0]
     try:
         content = _skeleton(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
@@ -48,13 +52,15 @@ def find_state(where: str | os.PathLike[str]) -> Saved:
             "or a JSON file, that has one Loader.state_dict()."
         )
     world_size = content.get("world_size") if isinstance(content, dict) else None
-    return Saved(path, dict(states[0]), world_size if isinstance(world_size, int) else 1)
+    return Saved(
+        path, dict(states[0]), world_size if isinstance(world_size, int) else 1, path != Path(where)
+    )
 
 
 def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> Path:
     """Put `state` in the place of the saved one, in its file or in a copy. Gives the file."""
     path = out or saved.path
-    if out and (out.is_dir() or not out.suffix):
+    if out and (out.is_dir() or saved.in_folder):
         path = out / saved.path.name
     if path != saved.path and path.exists():
         raise UsageError(f"{path} exists already. Use another --out.")

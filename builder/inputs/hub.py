@@ -1,7 +1,6 @@
 """The Hugging Face Hub: dataset files pinned to one commit, read by range and never stored."""
 
 import contextlib
-import io
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +18,6 @@ T = TypeVar("T")
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/?]+))?(?:/([^?]*))?(?:\?(.*))?")
 _PINNED = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _ATTEMPTS = 6
-# The Hub limits requests, not bytes. Blocks start small for the sake of small token budgets.
-_FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
 
 
 class HubInput(NamedTuple):
@@ -36,7 +33,7 @@ def parse_url(url: str) -> HubInput:
     options = dict(parse_qsl(match[4] or "", keep_blank_values=True)) if match else {}
     if not match or options.keys() - {"config", "split"} or (options and match[3]):
         raise UsageError(
-            f"cannot read {url}. A remote input is hf://datasets/ORG/NAME[@REVISION], then either "
+            f"cannot read {url}. A Hub input is hf://datasets/ORG/NAME[@REVISION], then either "
             "?config=CONFIG&split=SPLIT or /PATH."
         )
     revision = unquote(match[2] or "main")
@@ -99,54 +96,22 @@ def read_model_file(repo: str, revision: str | None, name: str) -> bytes | None:
             return None
 
 
-class RemoteFile(io.RawIOBase):
-    """Reads ahead in blocks that double while reading goes forward, but never past `stop`."""
+def fetch(input: Input, start: int, stop: int) -> bytes:
+    match = _PINNED.fullmatch(input.path)
+    assert match
+    with _hub(input.name) as hub:
+        url = hub.hf_hub_url(match[1], match[3], repo_type="dataset", revision=match[2])
+        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        timeout = max(hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, 60)
 
-    def __init__(self, input: Input) -> None:
-        self._input, self.stop = input, input.size
-        self._position = self._block_start = 0
-        self._block = b""
+        def get() -> bytes:
+            reply = hub.get_session().get(url, headers=headers, timeout=timeout)
+            hub.utils.hf_raise_for_status(reply)
+            if len(reply.content) != stop - start:
+                raise ConnectionError(f"{len(reply.content)} of {stop - start} bytes came.")
+            return bytes(reply.content)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._input.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, held = self._position, len(self._block)
-        if start >= self._input.size:
-            return 0
-        if not 0 <= start - self._block_start < held:
-            onward = 0 <= start - self._block_start < 2 * held
-            ahead = min(max(2 * held * onward, _FIRST_BLOCK), _LARGEST_BLOCK, self.stop - start)
-            stop = min(start + max(ahead, len(buffer)), self._input.size)
-            self._block_start, self._block = start, self._fetch(start, stop)
-        data = memoryview(self._block)[start - self._block_start :][: len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        match = _PINNED.fullmatch(self._input.path)
-        assert match
-        with _hub(self._input.name) as hub:
-            url = hub.hf_hub_url(match[1], match[3], repo_type="dataset", revision=match[2])
-            headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
-            timeout = max(hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, 60)
-
-            def get() -> bytes:
-                reply = hub.get_session().get(url, headers=headers, timeout=timeout)
-                hub.utils.hf_raise_for_status(reply)
-                if len(reply.content) != stop - start:
-                    raise ConnectionError(f"{len(reply.content)} of {stop - start} bytes came.")
-                return bytes(reply.content)
-
-            return _retried(get)
+        return _retried(get)
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -14,6 +14,7 @@ from tokenreel.builder.access import Access
 from tokenreel.builder.inputs import hub
 from tokenreel.builder.inputs.formats import format_of
 from tokenreel.builder.inputs.records import Input
+from tokenreel.builder.inputs.remote import list_objects
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
@@ -26,9 +27,11 @@ def check_places(recipe: Recipe, base: Path, access: Access) -> None:
     """Refuse a recipe that names a forbidden place, before anything shows what exists there."""
     for source in recipe.sources.values():
         for pattern in itertools.chain(*source.feeds.values()):
-            if "://" in pattern:
+            if pattern.startswith("hf://"):
                 wanted = hub.parse_url(pattern)
                 access.remote(f"hf://datasets/{wanted.repo}/{wanted.path}")
+            elif "://" in pattern:
+                access.remote(pattern)
             else:
                 fixed = re.split(r"[^/]*[*?\[]", os.path.expanduser(pattern))[0]
                 access.local(base / fixed, pattern)
@@ -64,7 +67,8 @@ class Listing:
     def _feed(self, recipe: Recipe, source: SourceRecipe, split: Split) -> list[Input]:
         inputs: dict[str, Input] = {}
         for pattern in source.feeds[split]:
-            expand = self._remote if "://" in pattern else self._local
+            remote = self._hub if pattern.startswith("hf://") else self._objects
+            expand = remote if "://" in pattern else self._local
             found = list(expand(pattern, source, split))
             if not found:
                 raise NotFoundError(
@@ -82,7 +86,17 @@ class Listing:
             sorted(inputs.values(), key=seeded) if source.shuffle_files else list(inputs.values())
         )
 
-    def _remote(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
+    def _objects(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
+        objects, fixed = {}, re.split(r"[^/]*[*?\[]", url)[0]
+        for name, found in list_objects(url):
+            if re.search(r"/(\.|_SUCCESS$|_temporary/)", f"/{name[len(fixed) :].lstrip('/')}"):
+                self._pass("hidden", name)
+            else:
+                objects[name] = found
+        for name, format in self._formats(list(objects), source):
+            yield Input(name, name, *objects[name], format)
+
+    def _hub(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
         wanted = hub.parse_url(url)
         top, key = f"hf://datasets/{wanted.repo}", f"{wanted.repo}@{wanted.revision}"
         commit = self.revisions.get(key) or self._pinned.get(key) or hub.resolve_commit(wanted)

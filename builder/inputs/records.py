@@ -14,14 +14,18 @@ MAX_DOCUMENT_BYTES = 32 * 2**20
 
 class Input(NamedTuple):
     name: str  # as the recipe reaches it; this is what origins and messages show
-    path: str  # a real path, or a URL pinned to a commit
+    path: str  # a real path, or a URL; one on the Hub is pinned to a commit
     size: int
-    stamp: str  # changes when the content may have: the modification time, or the Hub's hash
+    stamp: str  # changes when the content may have: a time, an ETag or the Hub's hash
     format: str
 
     @property
     def remote(self) -> bool:
         return "://" in self.path
+
+    @property
+    def on_hub(self) -> bool:
+        return self.path.startswith("hf://")
 
 
 class Broken(NamedTuple):

@@ -98,7 +98,7 @@ class Stream(NamedTuple):
 @contextlib.contextmanager
 def open_stored(input: Input) -> Iterator[io.BufferedReader]:
     if input.remote:
-        from tokenreel.builder.inputs.hub import RemoteFile
+        from tokenreel.builder.inputs.remote import RemoteFile
 
         remote: io.BufferedReader = io.BufferedReader(RemoteFile(input))
         with remote:

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenreel.builder.inputs.hub import RemoteFile
 from tokenreel.builder.inputs.records import Input, Record, field_reader, no_such_key
+from tokenreel.builder.inputs.remote import RemoteFile
 from tokenreel.builder.inputs.streams import open_stored
 from tokenreel.builder.recipe import SourceRecipe
 from tokenreel.errors import InputError

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 import jinja2
 import numpy as np
 
+from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
@@ -34,7 +35,7 @@ _FIRST_SETTINGS = "{seq_len: 256, global_batch_size: 8, seed: 0}"
 
 
 class Pages:
-    def __init__(self, root: Root, catalog: Catalog, live: Callable[[], Live]) -> None:
+    def __init__(self, root: Root | RemoteRoot, catalog: Catalog, live: Callable[[], Live]) -> None:
         self._root, self._catalog, self._live = root, catalog, live
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("tokenreel.dataserver.web"),
@@ -134,10 +135,7 @@ class Pages:
         fields = parse_mapping(query["settings"], "the settings")
         if "plan" not in fields:
             return resolve(self._catalog, query["dataset"], make_settings(fields, {}))
-        saved, _, row_ids = read_state(fields)
-        if row_ids:
-            raise UsageError("this state leaves out its run's `row_ids`. Give its settings.")
-        return saved
+        return read_state(fields)[0]
 
 
 def _summary(snapshot: Snapshot) -> dict[str, Any]:
@@ -150,7 +148,11 @@ def _summary(snapshot: Snapshot) -> dict[str, Any]:
         "budgets": budgets,
         "arrays": arrays,
         "train_tokens": sum(array.tokens for array in arrays.values()),
-        "lengths": {name: histogram(array) for name, array in arrays.items() if array.documents},
+        "lengths": {
+            name: histogram(array)
+            for name, array in arrays.items()
+            if array.documents and info.boundaries
+        },
     }
 
 

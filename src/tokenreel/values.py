@@ -92,6 +92,19 @@ def parse_count(count: float | str) -> int:
     return int(value)
 
 
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    scale, unit = next(((s, u) for u, s in reversed(_SCALES.items()) if count >= s), (1, ""))
+    return f"{count / scale:,.1f} {unit.replace('B', 'G')}B" if unit else f"{count:.0f} bytes"
+
+
+def parse_size(text: str) -> int:
+    """A number of bytes such as 500MB, 1.5TB or 2GiB."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())):
+        raise UsageError(f"{text!r} is not a size. Write it like 500MB or 1.5TB.")
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         return parse_mapping(Path(path).read_bytes(), str(path))

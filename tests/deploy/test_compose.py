@@ -152,6 +152,18 @@ def test_opening_the_servers_needs_a_token_and_a_corpus_can_be_given(stack, tmp_
     )
 
 
+def test_the_dask_profile_builds_on_its_workers(stack):
+    stack.variables |= {
+        "COMPOSE_PROFILES": "dask",
+        "TOKENREEL_SCHEDULER": "tcp://scheduler:8786",
+        "TOKENREEL_TRAIN_FLAGS": f"{FLAGS} 2",
+    }
+    stack("up", "--detach", "--build")
+    stack.wait_for("finished after 2 steps")
+    wait_until(lambda: "build complete" in stack.log("builder") or time.sleep(0.5), 300)
+    assert "Receive client connection" in stack.log("scheduler")
+
+
 def test_a_corpus_alone_gets_a_recipe_of_its_own(stack):
     stack.variables["TOKENREEL_CORPUS"] = "./docs"
     assert "deploy/recipe-corpus.yaml" in stack("config").stdout

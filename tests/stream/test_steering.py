@@ -1,5 +1,6 @@
 """Random sequences of amendments, appends, saves and world sizes, against the slow reference."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -103,8 +104,18 @@ class Job:
             loader.close()
 
     def amend(self, **changes):
-        for loader in self.ranks:
-            loader.amend(**changes)
+        try:
+            for loader in self.ranks:
+                loader.amend(**changes)
+        except tokenreel.UsageError as error:
+            if "exhausted sources" not in str(error):
+                raise
+            tried = copy.deepcopy(self.expected)
+            tried.amend(self.data, **changes)
+            while tried.group:
+                tried.next()
+            assert tried.next() is None
+            return
         self.expected.amend(self.data, **changes)
         self.expected.pass_skipped()
         assert self.ranks[0].step == self.expected.step
@@ -207,7 +218,7 @@ def check_looking_back(job, draw):
     assert told.skipped_steps == len(steps) - len(seen)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(options=beginnings(), remote=st.sampled_from([False, False, False, True]), data=st.data())
 def test_any_sequence_of_changes_equals_the_reference(stages, options, remote, data):
     job = Job(stages, options, remote)

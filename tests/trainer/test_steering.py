@@ -153,12 +153,43 @@ def test_a_refused_change_alters_nothing(mix, server, remote):
         ({"skip": (6, 9)}, UsageError, "Give a range"),
         ({"quarantine": [("code", 999)]}, NotFoundError, "no document 999"),
         ({"quarantine": ["code:1"]}, UsageError, "does not name a document"),
+        ({"quarantine": 7}, UsageError, "does not name a document"),
         ({"step": 4, "global_batch_size": 8}, UsageError, "5 or more"),
     ):
         with pytest.raises(kind, match=message):
             loader.amend(**changes)
     assert plainly(take(loader, 5)) == plainly(take(untouched, 5))
     assert loader.state_dict() == untouched.state_dict()
+
+
+def test_changes_that_would_lose_rows_or_do_nothing_are_refused(mix):
+    loader = Loader(mix, **BASE)
+    loader.amend(skip=range(6, 8))
+    with pytest.raises(UsageError, match="lose their neighbours"):
+        loader.amend(global_batch_size=16)
+    loader.amend(global_batch_size=8)
+    assert [batch.step for batch in take(loader, 4)] == [0, 1, 2, 4]
+    with pytest.raises(UsageError, match="would repeat its rows"):
+        loader.amend(weights={"z": 1}, sources={"z": f"{mix}/../mix:code"})
+
+    held_out = Loader(mix, **BASE, split="validation")
+    list(held_out)
+    with pytest.raises(UsageError, match="seek"):
+        held_out.amend(quarantine=[("code", 0)])
+    listed = Loader(mix, **BASE, row_ids=[("code", 3)]).state_dict()
+    with pytest.raises(UsageError, match="only their hash"):
+        Loader(mix, state=listed)
+
+
+def test_a_dataset_that_was_added_may_move(mix, tmp_path):
+    build(write_jsonl(tmp_path / "a.jsonl", make_texts(30)), tmp_path / "old")
+    loader = Loader(mix, **BASE, weights={"code": 1})
+    loader.amend(weights={"z": 1}, sources={"z": f"{tmp_path}/old:default"})
+    state, expected = loader.state_dict(), plainly(take(loader, 3))
+    (tmp_path / "old").rename(tmp_path / "new")
+    sources = {"code": "code", "z": f"{tmp_path}/new:default"}
+    again = Loader(mix, **BASE, weights={"code": 1}, sources=sources, state=state)
+    assert plainly(take(again, 3)) == expected
 
 
 class Marker:

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from tokenreel.cli import datasets, runs, services, status, steering
+from tokenreel.cli import datasets, moving, runs, services, status, steering
 from tokenreel.errors import TokenreelError
 
 
@@ -15,6 +15,10 @@ from tokenreel.errors import TokenreelError
         datasets.build,
         datasets.info,
         datasets.verify,
+        moving.import_files,
+        moving.export,
+        moving.push,
+        moving.pull,
         services.serve,
         services.builder,
         status.status,

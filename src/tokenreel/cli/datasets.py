@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from click import argument, command, option
 
@@ -11,12 +11,13 @@ from tokenreel.cli.output import table
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
-_folder = argument("folder", metavar="DIR", type=options.PATH)
+if TYPE_CHECKING:
+    from tokenreel.store.snapshot import Snapshot
 
 
 @command()
 @argument("inputs", nargs=-1)
-@option("--out", required=True, metavar="DIR", help="The dataset's folder; with --builder, a name.")
+@option("--out", required=True, metavar="DIR|URL", help="The dataset; with --builder, its name.")
 @option("--recipe", type=options.PATH, help="A YAML or JSON recipe, in place of inputs.")
 @option("--tokenizer", help="A Hub name, a folder, a tokenizer.json, or `bytes`.")
 @option("--eos", metavar="auto|none|TOKEN", help="Ends each document.  [default: auto]")
@@ -30,6 +31,8 @@ _folder = argument("folder", metavar="DIR", type=options.PATH)
 @option("--tokens", help="Stop at this many training tokens, such as 1B.")
 @option("--on-error", metavar="fail|skip", help="What to do at a broken record.  [default: fail]")
 @options.workers
+@options.scheduler
+@option("--store", metavar="URL|DIR", help="Restore the build from here first, and save it here.")
 @option("--force", is_flag=True, help="Rebuild, deleting the dataset's own files.")
 @option("--builder", metavar="HOST:PORT", help="Have a builder service do the work.")
 @options.secured
@@ -37,7 +40,6 @@ def build(
     inputs: tuple[str, ...],
     out: str,
     recipe: Path | None,
-    workers: int | None,
     force: bool,
     builder: str | None,
     security: options.FindSecurity,
@@ -45,20 +47,21 @@ def build(
 ) -> None:
     """Tokenize inputs into a dataset. Run it again to resume, or to append.
 
-    INPUTS are files, folders, globs, or hf://datasets/ORG/NAME.
+    INPUTS are files, folders, globs, URLs such as s3://BUCKET/PATH, or hf://datasets/ORG/NAME.
     """
     from tokenreel.builder.display import Display
     from tokenreel.builder.recipe import load_recipe
 
+    resources = {key: flags.pop(key) for key in ("workers", "scheduler", "store")}
     overrides = {key: value for key, value in flags.items() if value is not None}
     if not builder:
         with needs("build"):
             from tokenreel.builder import api
 
-        print(api.build(inputs, out=out, recipe=recipe, workers=workers, force=force, **overrides))
+        print(api.build(inputs, out=out, recipe=recipe, force=force, **resources, **overrides))
         return
-    if workers:
-        raise UsageError("a builder service has its own --workers. Leave it out here.")
+    for key in filter(resources.get, resources):
+        raise UsageError(f"a builder service has its own --{key}. Leave it out here.")
     from tokenreel.builder.submit import submit
 
     with Display() as display:
@@ -69,12 +72,12 @@ def build(
 
 
 @command()
-@_folder
-@option("--json", "as_json", is_flag=True, help="Print JSON, with the recipes too.")
+@options.folder
+@options.as_json
 def info(folder: Path, as_json: bool) -> None:
     """Show what a dataset holds."""
     from tokenreel.store.snapshot import Snapshot
-    from tokenreel.values import plain, printable
+    from tokenreel.values import plain
 
     snapshot = Snapshot.open(folder)
     held, manifest = snapshot.info, snapshot.manifest
@@ -83,22 +86,38 @@ def info(folder: Path, as_json: bool) -> None:
         print(
             json.dumps(plain(held) | plain({"counts": counts, "builds": manifest.builds}), indent=2)
         )
-        return
+    else:
+        show_dataset(snapshot)
+
+
+def show_dataset(snapshot: "Snapshot") -> None:
+    from tokenreel.values import printable
+
+    held, made_by = snapshot.info, snapshot.manifest.tokenizer.library or "imported"
     print(f"status       {held.status}{printable(f': {held.error}') if held.error else ''}")
     print(f"fingerprint  {held.fingerprint}")
-    print(f"tokenizer    {printable(held.tokenizer)} ({manifest.tokenizer.library})")
+    print(f"tokenizer    {printable(held.tokenizer) or 'unknown'} ({made_by})")
     print(f"vocabulary   {held.vocab_size:,} ids as {held.dtype}")
     print(f"EOS, BOS     {held.eos_id}, {held.bos_id}\n")
     rows = [
-        (name, split, size.documents, size.tokens, size.shards, held.weights.get(name))
+        (
+            name,
+            split,
+            size.documents if held.boundaries else None,
+            size.tokens,
+            size.shards,
+            held.weights.get(name),
+        )
         for name, splits in held.sources.items()
         for split, size in splits.items()
     ]
     print(table(("source", "split", "documents", "tokens", "shards", "weight"), rows))
+    if not held.boundaries:
+        print("\nThe boundaries of its documents are unknown, so only the packed layout works.")
 
 
 @command()
-@_folder
+@options.folder
 @option("--recipe", type=options.PATH, help="Also check that it came from this recipe.")
 def verify(folder: Path, recipe: Path | None) -> None:
     """Check every file's sha256 and every shard's index."""

@@ -20,7 +20,7 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
     """The flags of both services. The command gets `root` and a checked `endpoint`."""
 
     def decorate(service: Callable[..., None]) -> Callable[..., None]:
-        @argument("root", type=options.PATH)
+        @argument("root")
         @option(
             "--listen",
             metavar="HOST:PORT",
@@ -64,31 +64,54 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
     default="size",
     help="Check each file by this before use.",
 )
-def serve(root: Path, endpoint: "Endpoint", workers: int, max_streams: int, verify: str) -> None:
-    """Run a data server. Each folder under ROOT is a dataset."""
+@option("--allow", type=options.PATH, multiple=True, help="A folder that imports may point into.")
+@option("--cache", type=options.PATH, help="If ROOT is a URL: a folder for its shards.")
+@option("--cache-size", default="100GB", show_default=True, help="The most that it may hold.")
+def serve(
+    root: str,
+    endpoint: "Endpoint",
+    workers: int,
+    max_streams: int,
+    verify: str,
+    allow: tuple[Path, ...],
+    cache: Path | None,
+    cache_size: str,
+) -> None:
+    """Run a data server. Each folder under ROOT, a folder or a bucket's URL, is a dataset."""
+    from tokenreel.dataserver.remote_root import RemoteRoot
     from tokenreel.dataserver.root import Root
     from tokenreel.dataserver.service import DataService
+    from tokenreel.values import parse_size
     from tokenreel.wire.workers import serve_in_workers
 
-    make = functools.partial(DataService, Root(root), verify == "sha256", max_streams)
+    if ("://" in root) != bool(cache):
+        raise UsageError("a bucket is served through a cache. Give a URL and --cache, or neither.")
+    hash_first = verify == "sha256"
+    if cache:
+        datasets: Root | RemoteRoot = RemoteRoot(root, cache, parse_size(cache_size), hash_first)
+    else:
+        datasets = Root(Path(root), allow, hash_first)
+    make = functools.partial(DataService, datasets, max_streams)
     serve_in_workers(make, endpoint, workers, _announce)
 
 
 @command()
 @_service("127.0.0.1:50052")
-@option("--allow", multiple=True, help="A folder or hf:// prefix that builds may read. Repeatable.")
+@option("--allow", multiple=True, help="A folder or URL prefix that builds may read. Repeatable.")
 @option("--recipe", type=options.PATH, help="Start this recipe at once.")
 @option("--out", metavar="NAME", help="That recipe's dataset; its file's name by default.")
 @options.workers
+@options.scheduler
+@option("--store", metavar="URL|DIR", help="Restore each dataset from under here, and save it.")
 def builder(
-    root: Path,
+    root: str,
     endpoint: "Endpoint",
     allow: tuple[str, ...],
     recipe: Path | None,
     out: str | None,
-    workers: int | None,
+    **resources: Any,
 ) -> None:
-    """Run a builder service. It makes datasets under ROOT."""
+    """Run a builder service. It makes datasets under ROOT, a folder or a bucket's URL."""
     if not allow:
         raise UsageError("the builder may read nothing. Name its inputs' folder with --allow.")
     if out and not recipe:
@@ -97,10 +120,11 @@ def builder(
         from tokenreel.builder.access import Access
         from tokenreel.builder.jobs import Jobs
         from tokenreel.builder.recipe import load_recipe
+        from tokenreel.builder.run import Resources
         from tokenreel.builder.service import BuilderService
     from tokenreel.wire import serving
 
-    with contextlib.closing(Jobs(root, Access(allow), workers)) as jobs:
+    with contextlib.closing(Jobs(root, Access(allow), Resources(**resources))) as jobs:
         if recipe:
             checked, base = load_recipe((), recipe, {})
             jobs.start(out or recipe.stem, checked, str(base), force=False)

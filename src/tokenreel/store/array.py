@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR
 from tokenreel.store.mappings import Ints, Mapping, gather, gather_is_safe, will_need
-from tokenreel.store.origins import Origin, Wanted, find_documents, origins_at
 from tokenreel.store.shard import END
-from tokenreel.store.tracked import TrackedFile
+from tokenreel.store.tracked import StoredFile
 
 __all__ = [
     "Ints",
@@ -28,17 +27,20 @@ __all__ = [
 ]
 
 
+_Held = tuple[StoredFile, Mapping, object]
+
+
 @dataclass(eq=False, slots=True)
 class ShardFiles:
-    tokens: TrackedFile
-    ends: TrackedFile  # small, so it is always hashed before its first use
-    origins: TrackedFile
+    tokens: StoredFile
+    ends: StoredFile  # small, so it is always hashed before its first use
+    origins: StoredFile
     line_offset: int
     token_size: int
     _ends_rise: bool = False
 
     def read_ends(self) -> Ints:
-        ends = self.ends.mapping().view(END)
+        ends = self.ends.view(END)
         if not self._ends_rise:
             last = self.tokens.size // self.token_size
             if ends[0] <= 0 or ends[-1] != last or (ends[1:] <= ends[:-1]).any():
@@ -49,14 +51,6 @@ class ShardFiles:
             self._ends_rise = True
         return ends
 
-    def origins_at(self, documents: Sequence[int]) -> list[Origin]:
-        self.origins.check()
-        return origins_at(self.origins.path, self.line_offset, documents)
-
-    def find(self, wanted: Wanted) -> Iterator[int]:
-        self.origins.check()
-        return find_documents(self.origins.path, self.line_offset, wanted)
-
 
 @dataclass(frozen=True, eq=False)
 class TokenArray:
@@ -64,6 +58,11 @@ class TokenArray:
     shards: Sequence[ShardFiles]
     token_starts: Ints  # of each shard, then the total
     document_starts: Ints
+    mixed: bool = False  # some shards are narrower than `dtype`
+
+    @property
+    def remote(self) -> bool:
+        return bool(self.shards) and self.shards[0].tokens.remote
 
     @property
     def tokens(self) -> int:
@@ -75,44 +74,66 @@ class TokenArray:
 
     def head(self, shards: int) -> "TokenArray":
         starts = self.token_starts[: shards + 1], self.document_starts[: shards + 1]
-        return TokenArray(self.dtype, self.shards[:shards], *starts)
+        return TokenArray(self.dtype, self.shards[:shards], *starts, self.mixed)
 
     def read(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
         """The tokens of many spans, end to end, from files that were unchanged throughout."""
-        for _ in range(3):  # files may have been replaced by good copies
-            addresses, sizes, held = self._locate(starts, lengths)
-            if not gather_is_safe() and _changed(held):
-                continue
-            data = gather(addresses, sizes)
-            if not _changed(held) and data is not None:
-                return data.view(self.dtype)
-        folder = os.path.dirname(held[0][0].path)
-        raise DataError(f"the disk failed to read a shard in or near {folder}. {REPAIR}")
+        parts = self._split(starts, lengths)
+        if not (self.mixed or self.remote):
+            return self._copy(*parts).view(self.dtype)
+        edges = starts_of(parts[2])
+        tokens = np.empty(edges[-1], self.dtype)
+        for number, where in groups(parts[0]):  # one at a time, so that a cache need hold no more
+            data = self._copy(*(part[where] for part in parts))
+            data, done = data.view(f"<u{self.shards[number].token_size}"), 0
+            for at, length in zip(edges[where].tolist(), parts[2][where].tolist(), strict=True):
+                tokens[at : at + length] = data[done : done + length]
+                done += length
+        return tokens
 
     def announce(self, starts: Ints, lengths: Ints) -> None:
         """Start reading spans from disk, without waiting for them."""
-        if len(starts):
-            addresses, sizes, _held = self._locate(starts, lengths)
+        if len(starts) and not self.remote:
+            addresses, sizes, _held = self._locate(*self._split(starts, lengths))
             will_need(addresses, sizes)
 
-    def _locate(
-        self, starts: Ints, lengths: Ints
-    ) -> tuple[Ints, Ints, list[tuple[TrackedFile, Mapping, object]]]:
-        """Spans as addresses and sizes in memory, which are valid while the mappings are held."""
+    def fetch_ahead(self, starts: Ints, lengths: Ints) -> None:
+        """Start fetching remote shards, in the order that these spans need them."""
+        shards = [self.shards[n] for n in dict.fromkeys(self._split(starts, lengths)[0].tolist())]
+        if shards:
+            shards[0].tokens.fetch_ahead(shard.tokens for shard in shards)
+
+    def _split(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+        """Spans, cut at the edges of shards: each part's shard, start in that, and length."""
         edges = self.token_starts
         shard = edges.searchsorted(starts, "right") - 1
         stops = starts + lengths
         if (stops > edges[shard + 1]).any():
             span, shard = ranges(shard, edges.searchsorted(stops) - shard)
             starts = np.maximum(starts[span], edges[shard])
-            stops = np.minimum(stops[span], edges[shard + 1])
+            lengths = np.minimum(stops[span], edges[shard + 1]) - starts
+        return shard, starts - edges[shard], lengths
+
+    def _copy(self, shard: Ints, starts: Ints, lengths: Ints) -> NDArray[Any]:
+        for _ in range(3):  # files may have been replaced by good copies
+            addresses, sizes, held = self._locate(shard, starts, lengths)
+            if not gather_is_safe() and _changed(held):
+                continue
+            data = gather(addresses, sizes)
+            if not _changed(held) and data is not None:
+                return data
+        folder = os.path.dirname(held[0][0].path)
+        raise DataError(f"the disk failed to read a shard in or near {folder}. {REPAIR}")
+
+    def _locate(self, shard: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, list[_Held]]:
+        """Addresses and sizes in memory, which are valid while the mappings are held."""
         numbers = sorted(set(shard.tolist()))
-        files = (self.shards[number].tokens for number in numbers)
-        held: list[tuple[TrackedFile, Mapping, object]] = [(f, *f.scattered()) for f in files]
-        bases = np.array([mapping.address for _, mapping, _ in held], np.int64)
-        width = self.dtype.itemsize
-        addresses = bases[np.searchsorted(numbers, shard)] + (starts - edges[shard]) * width
-        return addresses, (stops - starts) * width, held
+        shards = [self.shards[number] for number in numbers]
+        held: list[_Held] = [(s.tokens, *s.tokens.mapping(scattered=True)) for s in shards]
+        bases = np.array([mapping.address + file.offset for file, mapping, _ in held], np.int64)
+        which = np.searchsorted(numbers, shard)
+        width = np.array([s.token_size for s in shards], np.int64)[which]
+        return bases[which] + starts * width, lengths * width, held
 
     def document_at(self, positions: Ints) -> Ints:
         """The number of the document that holds each position."""
@@ -148,7 +169,7 @@ class Pieces(NamedTuple):
     starts: Ints  # in its document
 
 
-def _changed(held: list[tuple[TrackedFile, Mapping, object]]) -> int:
+def _changed(held: list[_Held]) -> int:
     """How many files are not as they were mapped. Each is looked at, so one retry serves all."""
     return sum(file.check() != stamp for file, _, stamp in held)
 
@@ -159,11 +180,13 @@ def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:
     shards: list[ShardFiles] = []
     for array in arrays:
         shards += array.shards
+    dtypes = {array.dtype for array in arrays}
     return TokenArray(
-        arrays[0].dtype,
+        max(dtypes, key=lambda dtype: dtype.itemsize),
         shards,
         starts_of(np.concatenate([np.diff(array.token_starts) for array in arrays])),
         starts_of(np.concatenate([np.diff(array.document_starts) for array in arrays])),
+        len(dtypes) > 1,
     )
 
 

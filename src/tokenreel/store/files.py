@@ -1,6 +1,7 @@
 """Writing files durably, and checking them. A dataset's carry their hash in their name."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -44,16 +45,34 @@ def write_file(folder: Path, stem: str, suffix: str, data: bytes) -> File:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that appears whole and durable, or else leaves the old one as it was."""
-    draft = path.with_name(f"{path.name}.part")
-    try:
-        with draft.open("wb") as file:
+    draft = path.with_name(f"{path.name}.part")  # one name, so that a kill leaves one at most
+    with _sole_writer(draft) as file:
+        try:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
     sync(path.parent)
+
+
+def _sole_writer(draft: Path) -> BinaryIO:
+    while True:
+        file = open(os.open(draft, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), draft.stat()):
+                file.truncate()
+                return file
+        file.close()  # the writer before this one has renamed it
+
+
+def cache_home() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TOKENREEL_CACHE") or Path(caches, "tokenreel"))
 
 
 def sync(path: Path) -> None:
@@ -86,10 +105,37 @@ def check_size(path: str | Path, expected: int) -> os.stat_result:
     return stat
 
 
-def sha256_of(path: str | Path) -> str:
+def place_of(root: Path, file: File) -> tuple[str, int, int]:
+    """The path that holds a file's bytes, where they start, and the size of all that is there."""
+    if outside := file.outside:
+        if outside.offset + file.size > outside.size:
+            raise DataError(
+                f"the manifest of {root} is damaged: a shard is past its file. {REPAIR}"
+            )
+        return outside.path, outside.offset, outside.size
+    return f"{root}/{file.path}", 0, file.size
+
+
+def read_blocks(root: Path, file: File) -> Iterator[bytes]:
+    path, offset, whole = place_of(root, file)
+    check_size(path, whole)
+    return _blocks(path, offset, file.size)
+
+
+def sha256_of(path: str | Path, offset: int, size: int) -> str:
+    hashed = hashlib.sha256()
+    for block in _blocks(path, offset, size):
+        hashed.update(block)
+    return hashed.hexdigest()
+
+
+def _blocks(path: str | Path, offset: int, size: int) -> Iterator[bytes]:
     try:
-        with open(path, "rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        with open(path, "rb", buffering=0) as stream:
+            stream.seek(offset)
+            while size and (block := stream.read(min(size, 2**20))):
+                size -= len(block)
+                yield block
     except OSError as error:
         raise unreadable(path, error) from None
 

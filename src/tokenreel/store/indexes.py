@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.errors import DataError, UsageError
+from tokenreel.errors import UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.array import Ints, ShardFiles
+from tokenreel.store.files import cache_home
 from tokenreel.store.mappings import Mapping
 from tokenreel.store.shard import END
 
@@ -113,8 +114,8 @@ def _derive(shard: ShardFiles, deriver: Deriver) -> Index:
 def _load(path: Path) -> Index | None:
     if header := _read_header(path):
         rows, lines, crc = header
-        with contextlib.suppress(OSError, DataError):
-            whole = Mapping(str(path), path.stat().st_size).view(np.dtype(np.uint8))
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            whole = np.asarray(Mapping(file, os.fstat(file.fileno()).st_size))
             table = whole[_HEADER.size :].data
             if zlib.crc32(table) == crc:
                 return Index(rows, np.frombuffer(table, END).reshape(lines, -1))
@@ -134,6 +135,6 @@ def _checksum(fields: tuple[int, int, int]) -> int:
 
 
 def _path(shard: ShardFiles, deriver: Deriver) -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    home = Path(os.environ.get("TOKENREEL_CACHE") or Path(caches, "tokenreel"))
-    return home / "indexes" / f"{deriver.name}-{deriver.width}" / f"{shard.ends.sha256}.index"
+    return (
+        cache_home() / "indexes" / f"{deriver.name}-{deriver.width}" / f"{shard.ends.sha256}.index"
+    )

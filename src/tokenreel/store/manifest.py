@@ -14,17 +14,27 @@ FORMAT = 1
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Status = Literal["building", "failed", "cancelled", "complete"]
-Dtype = Literal["uint16", "uint32"]
+Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 SourceName = Annotated[str, msgspec.Meta(pattern=f"^{NAME.pattern}$")]
 # No part of a path starts with a dot, so none leads out of the dataset.
 _RelativePath = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")]
 
 
-class File(Value, frozen=True):
+class Outside(Value, frozen=True):
+    """Where imported tokens are: from `offset` on, in a file that had this size and time."""
+
+    path: Annotated[str, msgspec.Meta(pattern=r"^/[^\x00]*$")]
+    offset: Count
+    size: Count
+    mtime_ns: int
+
+
+class File(Value, frozen=True, omit_defaults=True):
     path: _RelativePath
     size: Count
     sha256: Annotated[str, msgspec.Meta(min_length=64, max_length=64)]
+    outside: Outside | None = None  # if set, there is nothing at `path` until the dataset is copied
 
 
 class Shard(Value, frozen=True):
@@ -42,12 +52,16 @@ class Source(Value, frozen=True):
 
 class TokenizerInfo(Value, frozen=True):
     name: str
-    file: File
+    file: File | None  # an import may have none
     library: str
     vocab_size: Count  # the largest id plus one
     eos_id: Count | None  # ends every document, unless None
     bos_id: Count | None  # starts every document, unless None
     special_ids: dict[str, Count]
+
+    @property
+    def sha256(self) -> str:
+        return self.file.sha256 if self.file else ""
 
 
 class Extent(Value, frozen=True):
@@ -97,9 +111,12 @@ class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
     tokenizer: TokenizerInfo
     builds: Annotated[tuple[Build, ...], msgspec.Meta(min_length=1)]
     sources: dict[SourceName, Source]
+    imported: bool = False
+    boundaries: bool = True  # if not, each shard stands as one document
 
     def files(self) -> Iterator[File]:
-        yield self.tokenizer.file
+        if self.tokenizer.file:
+            yield self.tokenizer.file
         for source in self.sources.values():
             for receipts in source.receipts.values():
                 yield from receipts

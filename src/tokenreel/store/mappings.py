@@ -9,7 +9,7 @@ import errno
 import functools
 import mmap
 import os
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,15 +37,11 @@ if _copy:
 class Mapping:
     """Owns mapped memory until it and the last view of it are gone."""
 
-    def __init__(self, path: str, size: int, scattered: bool = False) -> None:
+    def __init__(self, file: BinaryIO, size: int, scattered: bool = False) -> None:
         self._unmap = None
-        try:
-            with open(path, "rb", buffering=0) as file:
-                address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-                if address == _pointer(-1).value:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        except OSError as error:
-            raise unreadable(path, error) from None
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == _pointer(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.address: int = address
         self._unmap = functools.partial(_libc.munmap, address, size)
         self.__array_interface__ = {
@@ -57,9 +53,6 @@ class Mapping:
         if scattered:  # otherwise each fault reads far more than the row that it is for
             _libc.madvise(address, size, mmap.MADV_RANDOM)
 
-    def view(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        return np.asarray(self).view(dtype)
-
     def __del__(self) -> None:
         if self._unmap:
             self._unmap()
@@ -68,7 +61,11 @@ class Mapping:
 @functools.lru_cache(maxsize=_MOST_MAPPINGS)
 def cached_mapping(path: str, size: int, scattered: bool, stamp: object) -> Mapping:
     """`stamp` tells this file from another that had its name."""
-    return Mapping(path, size, scattered)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return Mapping(file, size, scattered)
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def gather(addresses: Ints, sizes: Ints) -> NDArray[np.uint8] | None:

@@ -8,14 +8,14 @@ import itertools
 import mmap
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import NamedTuple
 
 import msgspec
 
 from tokenreel.errors import DataError
-from tokenreel.store.files import REPAIR, read_checked, unreadable
-from tokenreel.store.manifest import Shard
+from tokenreel.store.files import REPAIR, unreadable
+from tokenreel.store.tracked import StoredFile
 
 _LONGEST_RUN = 1024
 _FIRST = re.compile(rb'\{"first":(\d+)')
@@ -67,20 +67,20 @@ def encode_origins(
     return msgspec.json.Encoder().encode_lines(runs)
 
 
-def read_origins(root: Path, shard: Shard) -> list[Origin]:
+def read_origins(file: StoredFile, line_offset: int) -> list[Origin]:
     """All of a shard's, with the file's hash checked."""
-    file, origins = shard.files["origins"], list[Origin]()
-    with _parsing(root / file.path):
-        for run in _decoder.decode_lines(read_checked(root, file)):
+    origins: list[Origin] = []
+    with _parsing(file):
+        for run in _decoder.decode_lines(file.read()):
             if run.first != len(origins):
                 raise ValueError("its documents are out of order")
-            origins += (run.origin(i, shard.line_offset) for i in range(len(run.lines)))
+            origins += (run.origin(i, line_offset) for i in range(len(run.lines)))
     return origins
 
 
-def origins_at(path: str, line_offset: int, documents: Sequence[int]) -> list[Origin]:
+def origins_at(file: StoredFile, line_offset: int, documents: Sequence[int]) -> list[Origin]:
     found, run = [], _Run(0, "", ())
-    with _mapped(path) as data:
+    with _mapped(file) as data:
         for document in documents:
             if not 0 <= document - run.first < len(run.lines):
                 run = _run_with(data, document)
@@ -88,11 +88,11 @@ def origins_at(path: str, line_offset: int, documents: Sequence[int]) -> list[Or
     return found
 
 
-def find_documents(path: str, line_offset: int, wanted: Wanted) -> Iterator[int]:
+def matches(file: StoredFile, line_offset: int, wanted: Wanted) -> Iterator[int]:
     """The numbers of the matching documents. Only lines with the right bytes are parsed."""
     encode, stop = msgspec.json.encode, 0
     needle = encode(wanted.id) if wanted.input is None else encode(PurePath(wanted.input).name)[1:]
-    with _mapped(path) as data:
+    with _mapped(file) as data:
         while (at := data.find(needle, stop)) >= 0:
             start, stop = _line_around(data, at)
             run = _decoder.decode(data[start:stop])
@@ -136,20 +136,20 @@ def _line_around(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _mapped(path: str) -> Iterator[mmap.mmap]:
+def _mapped(stored: StoredFile) -> Iterator[mmap.mmap]:
     with (
-        _parsing(path),
-        open(path, "rb") as file,
+        _parsing(stored),
+        stored.open() as file,
         mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
     ):
         yield data
 
 
 @contextlib.contextmanager
-def _parsing(path: str | Path) -> Iterator[None]:
+def _parsing(file: StoredFile) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable(file.path, error) from None
     except (msgspec.DecodeError, ValueError, IndexError) as error:
-        raise DataError(f"{path} is damaged: {error}. {REPAIR}") from None
+        raise DataError(f"{file.path} is damaged: {error}. {REPAIR}") from None

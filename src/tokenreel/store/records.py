@@ -25,7 +25,15 @@ class Head(NamedTuple):
 
 
 def record_path(root: Path, number: int) -> Path:
-    return root / "manifest" / f"{number:010}.json"
+    return root / record_name(number)
+
+
+def record_name(number: int) -> str:
+    return f"manifest/{number:010}.json"
+
+
+def encode_record(record: Manifest | Commit | End) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record, order="deterministic")) + b"\n"
 
 
 def record_numbers(root: Path) -> list[int]:
@@ -44,6 +52,11 @@ def read_head(root: Path, known: Head | None = None, trust: Trust | None = None)
         return head
     tried = None
     while (numbers := record_numbers(root)) != tried:  # a writer may be replacing old records
+        if not numbers and (url := re.search(r"\b(s3|gs|az|https?):/(.*)", str(root))):
+            raise NotFoundError(
+                f"{url[1]}://{url[2]} is not on a disk. Copy it to one with `tokenreel pull`, or "
+                "read it through `tokenreel serve URL --cache DIR`."
+            )
         if not numbers:
             raise NotFoundError(
                 f"{root} is not a dataset: it has no manifest. Make one with `tokenreel build`."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,9 @@ from tokenreel.store.files import NewFile
 from tokenreel.store.manifest import Dtype, Shard
 from tokenreel.store.origins import encode_origins
 
-DTYPES: dict[Dtype, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+DTYPES: dict[Dtype, np.dtype[Any]] = {
+    name: np.dtype(name).newbyteorder("<") for name in get_args(Dtype)
+}
 END = np.dtype("<i8")
 KINDS = ("tokens", "ends", "origins")
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tokenreel.errors import DataError, NotFoundError
 from tokenreel.store.array import ShardFiles, TokenArray, concatenate, starts_of
-from tokenreel.store.files import REPAIR, read_checked
+from tokenreel.store.files import REPAIR, place_of
 from tokenreel.store.manifest import SPLITS, File, Shard, Status
 from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.records import Head, read_head
 from tokenreel.store.shard import DTYPES, END, KINDS
-from tokenreel.store.tracked import TrackedFile, Trust
+from tokenreel.store.tracked import StoredFile, TrackedFile, Trust
 from tokenreel.values import Value, digest, suggest
 
 
@@ -31,12 +31,13 @@ class Info(Value, frozen=True, kw_only=True):
     status: Status
     error: str = ""
     dtype: str
-    tokenizer: str
-    tokenizer_sha256: str
+    tokenizer: str = ""
+    tokenizer_sha256: str = ""
     vocab_size: int
     eos_id: int | None = None
     bos_id: int | None = None
     special_ids: dict[str, int] = {}
+    boundaries: bool = False  # whether it is known where documents end
     weights: dict[str, float] = {}
     sources: dict[str, dict[str, SplitInfo]] = {}
 
@@ -61,14 +62,15 @@ class Snapshot:
     ) -> None:
         self.root, self.head, self.manifest, self._trust = root, head, head.manifest, trust
         known = previous._splits if previous and previous.head.base == head.base else {}
-        self._earlier: dict[tuple[str, int, str], TrackedFile] = {}
+        self._earlier: dict[tuple[str, int, str], StoredFile] = {}
         if previous and not known:
             shards = (shard for data in previous._splits.values() for shard in data.array.shards)
             files = (file for shard in shards for file in (shard.tokens, shard.ends, shard.origins))
-            self._earlier = {(file.path, file.size, file.sha256): file for file in files}
+            self._earlier = {(file.path, file.offset, file.sha256): file for file in files}
         self._hashing = trust._replace(hash_first=True)
         self._check_folder = functools.cache(trust.check_inside)
-        self._track(self.manifest.tokenizer.file)
+        definition = self.manifest.tokenizer.file
+        self._tokenizer = definition and self._track(definition)
         nothing = TokenArray(DTYPES[self.manifest.dtype], [], starts_of([]), starts_of([]))
         self._empty = SplitData(nothing, [_sha256(self.manifest.dtype)])
         self._splits: dict[tuple[str, str], SplitData] = {
@@ -98,7 +100,12 @@ class Snapshot:
         return self._splits.get((source, split), self._empty)
 
     def tokenizer_json(self) -> bytes:
-        return read_checked(self.root, self.manifest.tokenizer.file)
+        if not self._tokenizer:
+            raise NotFoundError(
+                f"dataset {self.root.name!r} was imported without a tokenizer. Import it again "
+                "with --tokenizer and --force."
+            )
+        return self._tokenizer.read()
 
     @functools.cached_property
     def info(self) -> Info:
@@ -109,16 +116,17 @@ class Snapshot:
             sources[name][split] = SplitInfo(array.documents, array.tokens, len(array.shards))
             content.append((name, split, digests[-1]))
         return Info(
-            fingerprint=digest([tokenizer.file.sha256, content]),
+            fingerprint=digest([tokenizer.sha256, content]),
             status=manifest.status,
             error=manifest.error,
             dtype=manifest.dtype,
             tokenizer=tokenizer.name,
-            tokenizer_sha256=tokenizer.file.sha256,
+            tokenizer_sha256=tokenizer.sha256,
             vocab_size=tokenizer.vocab_size,
             eos_id=tokenizer.eos_id,
             bos_id=tokenizer.bos_id,
             special_ids=tokenizer.special_ids,
+            boundaries=manifest.boundaries,
             weights=manifest.builds[-1].weights,
             sources=sources,
         )
@@ -158,12 +166,15 @@ class Snapshot:
             tracked["tokens"], tracked["ends"], tracked["origins"], shard.line_offset, width
         )
 
-    def _track(self, file: File, hash_first: bool = False) -> TrackedFile:
-        key = f"{self.root}/{file.path}", file.size, file.sha256
-        if self._trust.within:
-            self._check_folder(os.path.dirname(key[0]))
+    def _track(self, file: File, hash_first: bool = False) -> StoredFile:
+        if self._trust.elsewhere:
+            return self._trust.elsewhere(self.root, file)
+        path, offset, _ = place_of(self.root, file)
+        if self._trust.within and not file.outside:
+            self._check_folder(os.path.dirname(path))
         trust = self._hashing if hash_first else self._trust
-        return self._earlier.pop(key, None) or TrackedFile(*key, trust)
+        known = self._earlier.pop((path, offset, file.sha256), None)
+        return known or TrackedFile(self.root, file, trust)
 
 
 def _sha256(text: str) -> str:

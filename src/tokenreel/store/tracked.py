@@ -1,57 +1,112 @@
-"""A shard's file, watched so that a cut, replaced or deleted one is never read as good."""
+"""A dataset's file, watched so that a cut, replaced or deleted one is never read as good."""
 
+import abc
+import hashlib
 import os
 import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from tokenreel.errors import DataError
-from tokenreel.store.files import check_size, damaged, sha256_of
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.errors import AccessError, DataError
+from tokenreel.store.files import check_size, damaged, place_of, sha256_of, unreadable
+from tokenreel.store.manifest import File
 from tokenreel.store.mappings import Mapping, cached_mapping
 
-_Stamp = tuple[int, int, int]
+Stamp = tuple[int, int, int]
 _hashing = [threading.Lock() for _ in range(64)]  # streams that want one file hash it once
 
 
+class StoredFile(abc.ABC):
+    """`size` bytes, from `offset` in the file at `path`."""
+
+    __slots__ = ()
+    path: str
+    size: int
+    sha256: str
+    offset = 0
+    remote = False
+
+    @abc.abstractmethod
+    def check(self) -> Stamp:
+        """What was copied from a mapping is good if this then gives the mapping's stamp."""
+
+    @abc.abstractmethod
+    def open(self) -> BinaryIO: ...
+
+    @abc.abstractmethod
+    def mapping(self, scattered: bool = False) -> tuple[Mapping, Stamp]:
+        """Of the whole file. `scattered` is for `gather`, and is not checked until afterwards."""
+
+    @staticmethod
+    def fetch_ahead(files: Iterable["StoredFile"]) -> None:
+        """Start to fetch the first of these, without waiting. Local files need nothing."""
+        return
+
+    def view(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """For reading in place. Touching a part that is cut off later kills the process."""
+        return np.asarray(self.mapping()[0])[self.offset :][: self.size].view(dtype)
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            data = file.read()
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise damaged(self.path)
+        return data
+
+
 class Trust(NamedTuple):
-    """How far a dataset's files are believed."""
+    """Where a dataset's files may be, and how far they are believed."""
 
-    within: Path | None = None  # no link may lead out of this folder
+    within: tuple[Path, ...] = ()  # if any: no link or import may lead out of these folders
     hash_first: bool = False  # check a file's sha256 before its first use
+    elsewhere: Callable[[Path, File], StoredFile] | None = None  # finds files that are not local
 
-    def check_inside(self, path: str | Path) -> None:
-        if self.within and not Path(os.path.realpath(path)).is_relative_to(self.within):
-            raise DataError(
-                f"{path} leads out of the server's root by a symbolic link. Put the file itself "
-                "there, or serve a folder that holds both."
+    def check_inside(self, path: str | Path, imported: bool = False) -> None:
+        real = Path(os.path.realpath(path))
+        if not self.within or any(map(real.is_relative_to, self.within)):
+            return
+        if imported:
+            raise AccessError(
+                f"this dataset's tokens are in {path}, outside the server's root. Have the "
+                "operator add an --allow for that folder."
             )
+        raise DataError(
+            f"{path} leads out of the server's root by a symbolic link. Put the file itself "
+            "there, or have the operator add an --allow."
+        )
 
 
-class TrackedFile:
+class TrackedFile(StoredFile):
     """Trusted as first seen. If its inode or times then change, its sha256 decides."""
 
-    __slots__ = ("_bad", "_good", "_trust", "path", "sha256", "size")
+    __slots__ = ("_bad", "_good", "_trust", "_whole", "offset", "path", "sha256", "size")
 
-    def __init__(self, path: str, size: int, sha256: str, trust: Trust) -> None:
-        self.path, self.size, self.sha256, self._trust = path, size, sha256, trust
-        if trust.within and os.path.islink(path):
-            trust.check_inside(path)
+    def __init__(self, root: Path, file: File, trust: Trust) -> None:
+        self.path, self.offset, self._whole = place_of(root, file)
+        self.size, self.sha256, self._trust = file.size, file.sha256, trust
+        if trust.within and (file.outside or os.path.islink(self.path)):
+            trust.check_inside(self.path, imported=bool(file.outside))
         stamp = self._stamp()
-        self._good: _Stamp | None = None if trust.hash_first else stamp
-        self._bad: _Stamp | None = None
+        touched = file.outside and file.outside.mtime_ns != stamp[1]  # others write to those
+        self._good: Stamp | None = None if trust.hash_first or touched else stamp
+        self._bad: Stamp | None = None
 
-    def check(self) -> _Stamp:
+    def check(self) -> Stamp:
         try:  # once for each file in each chunk, so it is kept short
             stat = os.stat(self.path)
             stamp = stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
-            if stamp == self._good and stat.st_size == self.size:
+            if stamp == self._good and stat.st_size == self._whole:
                 return stamp
         except OSError:
             pass
         self._trust.check_inside(self.path)
-        with _hashing[hash(self.path) % len(_hashing)]:
+        with _hashing[hash(self.sha256) % len(_hashing)]:
             if (stamp := self._stamp()) not in (self._good, self._bad):
-                if sha256_of(self.path) == self.sha256:
+                if sha256_of(self.path, self.offset, self.size) == self.sha256:
                     self._good = stamp
                 else:
                     self._bad = stamp
@@ -59,15 +114,17 @@ class TrackedFile:
             raise damaged(self.path)
         return stamp
 
-    def mapping(self) -> Mapping:
-        """For reading in place. Touching a part that is cut off later kills the process."""
-        return cached_mapping(self.path, self.size, False, self.check())
+    def open(self) -> BinaryIO:
+        self.check()
+        try:
+            return open(self.path, "rb")
+        except OSError as error:
+            raise unreadable(self.path, error) from None
 
-    def scattered(self) -> tuple[Mapping, _Stamp]:
-        """For `gather`. What it copies is good if `check` gives the same stamp afterwards."""
-        stamp = self._good or self.check()
-        return cached_mapping(self.path, self.size, True, stamp), stamp
+    def mapping(self, scattered: bool = False) -> tuple[Mapping, Stamp]:
+        stamp = (scattered and self._good) or self.check()
+        return cached_mapping(self.path, self._whole, scattered, stamp), stamp
 
-    def _stamp(self) -> _Stamp:
-        stat = check_size(self.path, self.size)
+    def _stamp(self) -> Stamp:
+        stat = check_size(self.path, self._whole)
         return stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns

@@ -10,7 +10,7 @@ import numpy as np
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
 from tokenreel.store.array import ShardFiles
-from tokenreel.store.files import REPAIR, check_size, damaged, sha256_of
+from tokenreel.store.files import REPAIR, check_size, damaged, place_of, sha256_of
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.origins import read_origins
 from tokenreel.store.records import read_head
@@ -54,9 +54,9 @@ def _check_all(checks: list[Callable[[], None]]) -> None:
 
 
 def _check_file(root: Path, file: File) -> None:
-    path = root / file.path
-    check_size(path, file.size)
-    if sha256_of(path) != file.sha256:
+    path, offset, whole = place_of(root, file)
+    check_size(path, whole)
+    if sha256_of(path, offset, file.size) != file.sha256:
         raise damaged(path)
 
 
@@ -66,13 +66,18 @@ def _check_shard(root: Path, manifest: Manifest, shard: Shard, files: ShardFiles
             raise DataError(f"{root / shard.files[kind].path} is wrong: {otherwise}. {REPAIR}")
 
     tokenizer = manifest.tokenizer
-    tokens = np.memmap(root / shard.files["tokens"].path, DTYPES[manifest.dtype], "r")
+    tokens = files.tokens.view(DTYPES[manifest.dtype])
     ends = files.read_ends()
     starts = np.concatenate([[0], ends[:-1]])
     require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
+    inner = slice(1, -1) if manifest.imported else slice(None)  # a file may start or end anywhere
     if tokenizer.eos_id is not None:
-        require((tokens[ends - 1] == tokenizer.eos_id).all(), "ends", "a document lacks its EOS")
-    if tokenizer.bos_id is not None:
-        require((tokens[starts] == tokenizer.bos_id).all(), "ends", "a document lacks its BOS")
-    origins = len(read_origins(root, shard))
+        require(
+            (tokens[ends[inner] - 1] == tokenizer.eos_id).all(), "ends", "a document lacks its EOS"
+        )
+    if tokenizer.bos_id is not None and not (manifest.imported and tokenizer.eos_id is not None):
+        require(
+            (tokens[starts[inner]] == tokenizer.bos_id).all(), "ends", "a document lacks its BOS"
+        )
+    origins = len(read_origins(files.origins, 0))
     require(origins == shard.documents, "origins", "it does not list every document")

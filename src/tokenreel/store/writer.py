@@ -10,15 +10,14 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenreel.store.files import sync, write_file
-from tokenreel.store.manifest import Commit, End, File, Manifest, Split, Status
-from tokenreel.store.records import read_head, record_numbers, record_path
+from tokenreel.store.manifest import Commit, End, File, Manifest, Shard, Split, Status
+from tokenreel.store.records import encode_record, read_head, record_numbers, record_path
 
 STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
 _OWN_FILE = re.compile(
@@ -43,11 +42,12 @@ class Writer:
             with contextlib.suppress(FileNotFoundError):
                 self.staging.mkdir(parents=True)
 
-    def claim(self, manifest: Manifest, tokenizer_json: bytes) -> None:
+    def claim(self, manifest: Manifest, tokenizer_json: bytes | None) -> None:
         """Become the writer, starting from `manifest`. Own files that it does not list go."""
-        tokenizer = write_file(self.staging, "tokenizer", "json", tokenizer_json)
-        sync(self.staging / tokenizer.path)
-        (self.staging / tokenizer.path).rename(self.root / tokenizer.path)
+        if tokenizer_json is not None:
+            tokenizer = write_file(self.staging, "tokenizer", "json", tokenizer_json)
+            sync(self.staging / tokenizer.path)
+            (self.staging / tokenizer.path).rename(self.root / tokenizer.path)
         sync(self.root)
         self._append(manifest)
         if record_numbers(self.root)[-1] != self._last:  # that number was free only as a gap
@@ -63,26 +63,35 @@ class Writer:
             if path not in listed:
                 self._discard(self.root / path)
 
-    def commit(self, folder: Path, commit: Commit) -> None:
-        """Publish a unit whose finished files are in `folder`, inside the staging folder."""
-        home = f"shards/{commit.source}"
-        if not (self.root / home).is_dir():
-            (self.root / home).mkdir(parents=True, exist_ok=True)
-            sync(self.root / "shards")
+    def commit(self, folder: Path, commit: Commit, uploaded: bool = False) -> None:
+        """Publish a unit whose finished files are in `folder`, inside the staging folder.
+
+        With `uploaded`, its shards are in a bucket, and only its receipt is here.
+        """
+        receipt = self._moved(folder, commit.source, commit.receipt)
+        shards = self.place(None if uploaded else folder, commit.source, commit.shards.values())
+        by_split = dict(zip(commit.shards, shards, strict=True))
+        self._append(replace(commit, shards=by_split, receipt=receipt))
+
+    def place(self, folder: Path | None, source: str, shards: Iterable[Shard]) -> tuple[Shard, ...]:
+        """Move shards' files from `folder` to their durable home. No record lists them yet."""
+        placed = tuple(
+            replace(s, files={kind: self._moved(folder, source, f) for kind, f in s.files.items()})
+            for s in shards
+        )
+        sync(self.root / shard_folder(source))
+        return placed
+
+    def _moved(self, folder: Path | None, source: str, file: File) -> File:
+        home = self.root / shard_folder(source)
+        if not home.is_dir():
+            home.mkdir(parents=True, exist_ok=True)
+            sync(home.parent)
             sync(self.root)
-
-        def moved(file: File) -> File:
+        if folder and not file.outside:
             sync(folder / file.path)  # here, so that workers need not wait for the disk
-            (folder / file.path).rename(self.root / home / file.path)
-            return replace(file, path=f"{home}/{file.path}")
-
-        shards = {
-            split: replace(shard, files={kind: moved(file) for kind, file in shard.files.items()})
-            for split, shard in commit.shards.items()
-        }
-        commit = replace(commit, shards=shards, receipt=moved(commit.receipt))
-        sync(self.root / home)
-        self._append(commit)
+            (folder / file.path).rename(home / file.path)
+        return replace(file, path=f"{shard_folder(source)}/{file.path}")
 
     def end(self, source: str) -> None:
         self._append(End(source))
@@ -112,8 +121,7 @@ class Writer:
     def _append(self, record: Manifest | Commit | End) -> None:
         draft = self.staging / f"record-{os.urandom(8).hex()}"
         with draft.open("xb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(record, order="deterministic")))
-            file.write(b"\n")
+            file.write(encode_record(record))
             file.flush()
             os.fsync(file.fileno())
         try:
@@ -152,11 +160,19 @@ def unit_stem(split: Split, unit: int) -> str:
     return f"{split}-{unit:06}"
 
 
+def shard_folder(source: str) -> str:
+    return f"shards/{source}"
+
+
+def is_own(path: str) -> bool:
+    """Whether a path in a dataset is named as only tokenreel names them."""
+    return bool(_OWN_FILE.fullmatch(path))
+
+
 def own_files(root: Path) -> list[str]:
-    """The files under `root` that are named as only tokenreel names them."""
     found = (*root.glob("tokenizer-*"), *root.glob("shards/*/*"))
     paths = (path.relative_to(root).as_posix() for path in found)
-    return [path for path in paths if _OWN_FILE.fullmatch(path)]
+    return list(filter(is_own, paths))
 
 
 def foreign_files(root: Path) -> Iterator[str]:

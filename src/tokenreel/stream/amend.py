@@ -1,6 +1,7 @@
 """Changes a run from a step on, by adding phases to its plan. What came before stays the same."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -10,6 +11,7 @@ from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.mixture import integer_weights
 from tokenreel.store.manifest import Count
 from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.pins import check_boundaries
 from tokenreel.stream.plan import DocumentRef, Phase, Pin, Plan
 from tokenreel.stream.resolve import (
     by_size,
@@ -82,6 +84,7 @@ def amend(selector: Selector, change: Amendment) -> Amended:
             plan, phase = _remixed(selector, change, phase)
         plan = _with_phase(plan, replace(phase, global_batch_size=size))
         selector = selector.with_plan(plan)
+        _check_outcome(selector.ordering, step, change.remixes)
         firsts.append(step)
     if change.skip:
         plan = _with_phase(plan, _skipping(selector.ordering, change.skip.range, change.step))
@@ -100,6 +103,23 @@ def _boundary(ordering: Ordering, step: int) -> tuple[int, Phase]:
         step = step if step == group.start else group.stop
     start = timeline.start(step)
     return step, Phase(start=min(start, timeline.end), revives=start > timeline.end)
+
+
+def _check_outcome(ordering: Ordering, step: int, remixed: bool) -> None:
+    timeline = ordering.timeline
+    if remixed and timeline.steps <= step:
+        raise UsageError(
+            f"with these weights the run would end before step {step}, since they name exhausted "
+            "sources. Leave those out, or append to them."
+        )
+    for phase in ordering.plan.phases:
+        if timeline.start(step) <= phase.start < phase.skip_to <= timeline.end:
+            steps = range(timeline.step_from(phase.start), timeline.step_from(phase.skip_to))
+            if not steps or timeline.extent(steps) != range(phase.start, phase.skip_to):
+                raise UsageError(
+                    "this would regroup rows that are still to be skipped, and lose their "
+                    "neighbours too. Use a `step` after the skip."
+                )
 
 
 def _remixed(selector: Selector, change: Amendment, phase: Phase) -> tuple[Plan, Phase]:
@@ -158,16 +178,22 @@ def _current_pins(
                 f"{added[0]!r} can be added once the followed build is finished."
             )
         raise UsageError(f"max_rows fixes this run's rows, so {added[0]!r} cannot be added.")
-    pins, taken = {}, {pin.reference: pin.name for pin in plan.pins}
+
+    def identity(reference: str) -> tuple[Path, str]:
+        other, _, source = reference.rpartition(":")
+        return catalog.open(other or selector.dataset).root.resolve(), source
+
+    pins, taken = {}, {identity(pin.reference): pin.name for pin in plan.pins}
     for name in names:
-        if name not in old and taken.setdefault(offered[name], name) != name:
+        if name not in old and (first := taken.setdefault(identity(offered[name]), name)) != name:
             raise UsageError(
-                f"this run reads {offered[name]!r} as {taken[offered[name]]!r}, and a second name "
-                "would repeat its rows. Use that one."
+                f"this run reads {offered[name]!r} as {first!r}, and a second name would repeat "
+                "its rows. Use that one."
             )
         other, _, source = offered[name].rpartition(":")
         snapshot = catalog.open(other or selector.dataset)
         check_same_tokenizer(catalog.open(selector.dataset), snapshot)
+        check_boundaries(snapshot, plan.settings)
         blank = Pin(name=name, dataset=other, source=source, digest="")
         pin = first_pin(snapshot, blank, replace(plan.settings, follow=False))
         if name not in old and not pin.rows:
@@ -191,7 +217,8 @@ def _skipping(ordering: Ordering, steps: range, now: int) -> Phase:
 def _quarantining(selector: Selector, documents: Sequence[DocumentRef], step: int) -> Phase:
     plan, timeline = selector.plan, selector.ordering.timeline
     for document in documents:
-        selector.source_of(document)
+        pin = plan.pins[selector.source_of(document)]
+        check_boundaries(selector.snapshots[pin.dataset], plan.settings, "quarantine")
     start = min(timeline.start(step), timeline.end)
     held = {ref for phase in plan.phases if phase.start <= start for ref in phase.quarantine}
     added = set(documents) - held

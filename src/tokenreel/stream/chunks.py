@@ -10,6 +10,7 @@ from tokenreel.errors import BuildError, UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.catalog import Catalog
+from tokenreel.stream.layouts.base import Spans
 from tokenreel.stream.plan import Pin, Plan
 from tokenreel.stream.quarantine import fill, stretches_in
 from tokenreel.stream.readahead import Temperature
@@ -114,7 +115,25 @@ def chunks(
     selector: Selector, seed: int, steps: range, share: Share, chunk_bytes: int
 ) -> Iterator[Chunk]:
     """No chunk crosses a skip or a change of batch size."""
-    timeline, count, temperature = selector.ordering.timeline, 1, Temperature()
+    temperature = Temperature()
+    blocks = (
+        (selector.select(seed, some, share), some, per_chunk)
+        for some, per_chunk in _blocks(selector, steps, share, chunk_bytes)
+    )
+    block = next(blocks, None)
+    while block:
+        selection, some, per_chunk = block
+        block = next(blocks, None) if selector.array.remote else None
+        later = block[0].spans if block else None
+        yield from read(selector, selection, seed, some, per_chunk, temperature, later)
+        block = block or next(blocks, None)
+
+
+def _blocks(
+    selector: Selector, steps: range, share: Share, chunk_bytes: int
+) -> Iterator[tuple[range, int]]:
+    """The steps to select at a time, which grow in number, and how many go in a chunk."""
+    timeline, count = selector.ordering.timeline, 1
     for run in timeline.delivered(steps):
         rows = -(-timeline.batch_size(run.start) // share.world_size)
         step_bytes = rows * selector.plan.settings.width * selector.array.dtype.itemsize
@@ -122,10 +141,8 @@ def chunks(
         ahead = max(_SELECTION_ROWS, chunk_bytes // 256) // (per_chunk * rows)
         most = per_chunk * min(max(ahead, 1), 64)
         while run:
-            some, run = run[: min(count, most)], run[min(count, most) :]
-            selection = selector.select(seed, some, share)
-            yield from read(selector, selection, seed, some, per_chunk, temperature)
-            count = min(max(count * 4, per_chunk), most)
+            yield run[: min(count, most)], per_chunk
+            run, count = run[min(count, most) :], min(max(count * 4, per_chunk), most)
 
 
 def read(
@@ -135,6 +152,7 @@ def read(
     steps: range,
     per_chunk: int,
     temperature: Temperature,
+    later: Spans | None = None,
 ) -> Iterator[Chunk]:
     settings, array, spans = selector.plan.settings, selector.array, selection.spans
     row_starts, span_starts = starts_of(selection.step_rows), starts_of(spans.counts)
@@ -159,6 +177,9 @@ def read(
         rows = slice(row_starts[first], row_starts[stop])
         pieces = slice(span_starts[rows.start], span_starts[rows.stop])
         low, high = token_starts[pieces.start], token_starts[pieces.stop]
+        if array.remote:
+            wanted = np.stack(spans[1:])[:, pieces.start :]
+            array.fetch_ahead(*(np.hstack([wanted, later[1:]]) if later else wanted))
         with temperature.measuring():
             if temperature.cold:
                 horizon = span_starts[row_starts[min(stop + _CHUNKS_AHEAD * per_chunk, len(steps))]]

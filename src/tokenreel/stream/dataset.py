@@ -49,7 +49,7 @@ class Dataset:
 
         def each() -> Iterator[NDArray[Any]]:
             for shard in array.shards:
-                tokens = shard.tokens.mapping().view(array.dtype)
+                tokens = shard.tokens.view(array.dtype)
                 for start, stop in itertools.pairwise(itertools.chain([0], shard.read_ends())):
                     yield tokens[start:stop]
 
@@ -57,10 +57,8 @@ class Dataset:
 
     def origins(self, source: str = "default", split: str = "train") -> Iterator[Origin]:
         """Each document's (input, line, id), in the order of `documents`."""
-        self._snapshot.split(source, split)
-        splits = self._snapshot.manifest.sources[source].splits
-        shards = next((shards for name, shards in splits.items() if name == split), ())
-        return (origin for shard in shards for origin in read_origins(self.path, shard))
+        shards = self._snapshot.split(source, split).array.shards
+        return (origin for s in shards for origin in read_origins(s.origins, s.line_offset))
 
     def rows(
         self,

@@ -44,6 +44,8 @@ def digest_steps(selector: Selector, query: DigestQuery) -> Digest:
         selector.plan.settings,
         selector.ordering.timeline,
     )
+    if not steps:
+        raise UsageError("`steps` is empty. Give a `stop` above its `start`.")
     selector.ordering.check_steps(steps)
     largest = max(selector.ordering.batch_sizes(steps.start, steps.stop))
     cost = largest * (settings.width + _ROW_COST)

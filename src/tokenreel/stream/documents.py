@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.array import Ints, TokenArray, by_shard
-from tokenreel.store.origins import Wanted
+from tokenreel.store.origins import Wanted, matches, origins_at
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.tokenizer import load_tokenizer
 from tokenreel.values import Value
@@ -31,7 +31,9 @@ def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Do
     starts, stops = array.document_spans(numbers)
     lengths, found = np.subtract(stops, starts).tolist(), {}
     for shard, where, local in by_shard(array.document_starts, numbers):
-        origins = array.shards[shard].origins_at(local.tolist())
+        origins = origins_at(
+            array.shards[shard].origins, array.shards[shard].line_offset, local.tolist()
+        )
         for i, origin in zip(where.tolist(), origins, strict=True):
             found[i] = Document(source, int(numbers[i]), lengths[i], *origin)
     return [found[i] for i in range(len(numbers))]
@@ -40,7 +42,7 @@ def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Do
 def find_documents(array: TokenArray, wanted: Wanted) -> Iterator[int]:
     """The numbers of those that match. This scans the origins."""
     for shard, first in zip(array.shards, array.document_starts.tolist(), strict=False):
-        yield from (first + number for number in shard.find(wanted))
+        yield from (first + number for number in matches(shard.origins, shard.line_offset, wanted))
 
 
 def decoder(snapshot: Snapshot) -> Decoder:

@@ -52,7 +52,7 @@ def explain(selector: Selector, query: StepQuery) -> Explanation:
     plan, ordering, array, step = selector.plan, selector.ordering, selector.array, query.step
     seed, timeline = plan.settings.seed, ordering.timeline
     ordering.check_steps(range(step, step + 1))
-    Share(0, query.world_size).check(timeline.batch_size(step))
+    Share(0, query.world_size).check(0)
     _, positions = selector.positions(seed, range(step, step + 1), Share())
     if query.first_row >= len(positions):
         raise UsageError(f"step {step} has no row {query.first_row}: it has {len(positions)}.")

@@ -216,6 +216,11 @@ def subset_sizes(rows: Sequence[int], max_rows: int | None) -> Ints:
 
 
 def _listed_rows(plan: Plan) -> tuple[Ints, Ints] | None:
+    if plan.row_ids_sha256:
+        raise UsageError(
+            "this run has `row_ids`, and a saved state holds only their hash. Give the run's "
+            "settings too, such as with --settings."
+        )
     if plan.settings.row_ids is None:
         return None
     numbers = {name: number for number, name in enumerate(plan.names)}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenreel.errors import MismatchError, NotFoundError
+from tokenreel.errors import MismatchError, NotFoundError, UsageError
 from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.store.manifest import Build
 from tokenreel.store.snapshot import Snapshot
@@ -37,10 +37,24 @@ def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
     )
 
 
+def check_boundaries(snapshot: Snapshot, settings: Settings, wanted: str = "") -> None:
+    if settings.layout != "packed" or settings.document_mask:
+        wanted = "document_mask" if settings.layout == "packed" else f"layout={settings.layout!r}"
+    if wanted and not snapshot.manifest.boundaries:
+        raise UsageError(
+            f"{wanted} needs the boundaries of documents, and {snapshot.root.name!r} was imported "
+            "from files that have none. Import them again with --force, naming their separator "
+            "with --eos or --bos."
+        )
+
+
 def index_together(
     snapshots: Mapping[str, Snapshot], pins: Sequence[Pin], settings: Settings
 ) -> None:
     """Derive many sources' indexes in one go, so that they share the cores."""
+    for snapshot in snapshots.values():
+        if any(snapshots[pin.dataset] is snapshot for pin in pins):
+            check_boundaries(snapshot, settings)
     if settings.layout != "packed" and len(pins) > 1:
         known = (pin for pin in pins if pin.source in snapshots[pin.dataset].manifest.sources)
         arrays = [snapshots[pin.dataset].split(pin.source, settings.split).array for pin in known]

@@ -61,6 +61,7 @@ class Plan(Value, frozen=True):
     settings: Settings  # with the defaults of `shuffle` and `pad_id` filled in
     pins: Annotated[tuple[Pin, ...], msgspec.Meta(min_length=1, max_length=MAX_SOURCES)]
     phases: Annotated[tuple[Phase, ...], msgspec.Meta(min_length=1, max_length=MAX_PHASES)]
+    row_ids_sha256: str = ""  # in a saved state, this stands for the list
 
     def __post_init__(self) -> None:
         check_settings(self.settings)

@@ -185,5 +185,6 @@ def check_same_tokenizer(main: Snapshot, other: Snapshot) -> None:
         raise MismatchError(
             f"datasets {main.root.name!r} ({main.info.tokenizer}: {described(main)}) and "
             f"{other.root.name!r} ({other.info.tokenizer}: {described(other)}) were tokenized "
-            "differently, so their ids cannot be mixed. Rebuild one to match the other."
+            "differently, so their ids cannot be mixed. "
+            "Build or import them with the same tokenizer, EOS and BOS."
         )

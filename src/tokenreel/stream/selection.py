@@ -72,7 +72,7 @@ class Selector:
 
     def __init__(self, catalog: Catalog, dataset: str, plan: Plan) -> None:
         names = {pin.dataset for pin in plan.pins}
-        self.catalog, self.dataset = catalog, dataset
+        self.catalog, self.dataset, self.given_plan = catalog, dataset, plan
         self.snapshots = {name: catalog.open(name or dataset) for name in names}
         index_together(self.snapshots, plan.pins, plan.settings)
         pins, arrays, self._layouts = zip(

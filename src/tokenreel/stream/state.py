@@ -25,28 +25,24 @@ class _State(Value, frozen=True):
     epoch: int
     offset: int
     plan: str
-    row_ids_sha256: str
 
 
 STATE_KEYS = set(_State.__struct_fields__)
 
 
-def plan_fields(plan: Plan) -> dict[str, str]:
-    """The part of a state that does not move. One JSON string keeps the state's keys fixed."""
-    row_ids = plan.settings.row_ids
-    small = replace(plan, settings=replace(plan.settings, row_ids=None))
-    return {
-        "plan": msgspec.json.encode(small, order="deterministic").decode(),
-        "row_ids_sha256": digest(row_ids) if row_ids else "",
-    }
+def plan_text(plan: Plan) -> str:
+    """As one string, which keeps a state's keys fixed. It is also the JSON of the proto's Plan."""
+    small = replace(
+        plan, settings=replace(plan.settings, row_ids=None), row_ids_sha256=_listed(plan)
+    )
+    return msgspec.json.encode(_without_nulls(plain(small)), order="sorted").decode()
 
 
-def save_state(fields: Mapping[str, str], cursor: Cursor) -> dict[str, Any]:
-    return {"format": _FORMAT, **cursor._asdict(), **fields}
+def save_state(plan: str, cursor: Cursor) -> dict[str, Any]:
+    return {"format": _FORMAT, **cursor._asdict(), "plan": plan}
 
 
-def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor, str]:
-    """The saved plan and cursor, and the hash that stands for the plan's `row_ids`."""
+def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     what = "cannot resume: this is not the result of Loader.state_dict()"
     if isinstance(state, Mapping) and state.get("format", _FORMAT) != _FORMAT:
         raise MismatchError(
@@ -59,35 +55,43 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor, str]:
     except msgspec.DecodeError as error:
         raise UsageError(f"{what}: {error}") from None
     saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
-    return saved, Cursor(fields.seed, fields.epoch, fields.offset), fields.row_ids_sha256
+    return saved, Cursor(fields.seed, fields.epoch, fields.offset)
 
 
 def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor]:
     """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
-    saved, cursor, row_ids = read_state(state)
+    saved, cursor = read_state(state)
     was, now = saved.settings, current.settings
     if now.global_batch_size in {phase.global_batch_size for phase in saved.phases}:
         now = replace(now, global_batch_size=was.global_batch_size)  # the run has come to it
     for name in Settings.__struct_fields__:
         if name not in (*_FREE, *_MIXING, "row_ids") and getattr(was, name) != getattr(now, name):
             raise _differs(name, getattr(was, name), getattr(now, name))
-    if row_ids != (listed := plan_fields(current)["row_ids_sha256"]):
+    if (row_ids := saved.row_ids_sha256) != (listed := _listed(current)):
         raise _differs("the hash of row_ids", row_ids[:12] or None, listed[:12] or None)
     if (saved.names, saved.phases) != (current.names, current.phases):
-        for name in _MIXING[saved.names == current.names :]:  # `sources` may just spell them out
+        spelled_out = saved.names in (current.names, sorted(now.named_sources))
+        for name in _MIXING[spelled_out:]:
             if _canonical(was, name) != _canonical(now, name):
                 raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
 
     # Datasets may have moved. The digests, not the names, say whether the data is the same.
-    named = was.named_sources | now.named_sources
-    homes = {pin.name: pin for pin in current.pins if pin.name in named}
-    pins = tuple(
-        replace(pin, dataset=home.dataset, source=home.source)
-        if (home := homes.get(pin.name))
-        else pin
-        for pin in saved.pins
-    )
-    return Plan(now, pins, saved.phases), cursor
+    homes = {name: name for name in was.named_sources if name in current.names} | now.named_sources
+    pins = []
+    for pin in saved.pins:
+        dataset, _, source = homes.get(pin.name, pin.reference).rpartition(":")
+        pins.append(replace(pin, dataset=dataset, source=source))
+    return Plan(now, tuple(pins), saved.phases, current.row_ids_sha256), cursor
+
+
+def _listed(plan: Plan) -> str:
+    return digest(plan.settings.row_ids) if plan.settings.row_ids else plan.row_ids_sha256
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, tuple | list) else value
 
 
 def _canonical(settings: Settings, name: str) -> object:

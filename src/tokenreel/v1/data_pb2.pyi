@@ -14,7 +14,8 @@ key "tokenreel-error".
   FAILED_PRECONDITION  the data is not what the plan pins, or the dataset is unfinished
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
-  OUT_OF_RANGE         the step asked for is not built yet
+  OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
+  PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
 """
@@ -280,6 +281,9 @@ class Plan(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
     PHASES_FIELD_NUMBER: builtins.int
+    ROW_IDS_SHA256_FIELD_NUMBER: builtins.int
+    row_ids_sha256: builtins.str
+    """A saved state has this in place of `settings.row_ids`. INVALID_ARGUMENT until they are put back."""
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -294,9 +298,10 @@ class Plan(google.protobuf.message.Message):
         settings: global___Settings | None = ...,
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         phases: collections.abc.Iterable[global___Phase] | None = ...,
+        row_ids_sha256: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["phases", b"phases", "pins", b"pins", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["phases", b"phases", "pins", b"pins", "row_ids_sha256", b"row_ids_sha256", "settings", b"settings"]) -> None: ...
 
 global___Plan = Plan
 
@@ -534,6 +539,7 @@ class Dataset(google.protobuf.message.Message):
     SPECIAL_IDS_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
+    BOUNDARIES_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """The same for the same tokenizer, tokens and shard boundaries."""
     status: builtins.str
@@ -541,7 +547,7 @@ class Dataset(google.protobuf.message.Message):
     error: builtins.str
     """Why the build stopped."""
     dtype: builtins.str
-    """"uint16" or "uint32"."""
+    """"uint16" or "uint32"; for imported files, also "uint8" or "uint64"."""
     tokenizer: builtins.str
     tokenizer_sha256: builtins.str
     vocab_size: builtins.int
@@ -550,6 +556,8 @@ class Dataset(google.protobuf.message.Message):
     """Set if every document ends with it."""
     bos_id: builtins.int
     """Set if every document starts with it."""
+    boundaries: builtins.bool
+    """False for imported files that do not say where documents end."""
     @property
     def special_ids(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -573,9 +581,10 @@ class Dataset(google.protobuf.message.Message):
         special_ids: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         sources: collections.abc.Mapping[builtins.str, global___Source] | None = ...,
+        boundaries: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "eos_id", b"eos_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "boundaries", b"boundaries", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bos_id", b"_bos_id"]) -> typing.Literal["bos_id"] | None: ...
     @typing.overload
@@ -778,15 +787,19 @@ class ResolvePlanResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
+    warning: builtins.str
+    """Set if this server will be slow for the plan, with what to change."""
     @property
     def plan(self) -> global___Plan: ...
     def __init__(
         self,
         *,
         plan: global___Plan | None = ...,
+        warning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "warning", b"warning"]) -> None: ...
 
 global___ResolvePlanResponse = ResolvePlanResponse
 

@@ -14,7 +14,8 @@ key "tokenreel-error".
   FAILED_PRECONDITION  the data is not what the plan pins, or the dataset is unfinished
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
-  OUT_OF_RANGE         the step asked for is not built yet
+  OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
+  PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
 """

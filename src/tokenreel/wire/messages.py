@@ -99,6 +99,7 @@ def read_plan(message: pb.Plan) -> Plan:
         raise UsageError("the request has no plan. Get one from ResolvePlan, or use GetBatch.")
     _check_counts(message.settings, len(message.pins), message.phases)
     fields = {"pins": fields_of(message.pins), "phases": fields_of(message.phases)}
+    fields["row_ids_sha256"] = message.row_ids_sha256
     return convert({"settings": read_settings(message.settings), **fields}, Plan, "plan")
 
 

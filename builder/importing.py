@@ -1,0 +1,217 @@
+"""`tokenreel import`: a dataset whose tokens stay in other tools' files."""
+
+import contextlib
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenreel.builder.access import Access
+from tokenreel.builder.vocabulary import describe, read_vocabulary
+from tokenreel.errors import InputError, MismatchError, UsageError
+from tokenreel.pool import usable_cores
+from tokenreel.store.files import sha256_of
+from tokenreel.store.foreign.formats import find_files, looks_held_out, read_file
+from tokenreel.store.foreign.scan import Marks, Scanned, scan
+from tokenreel.store.manifest import (
+    FORMAT,
+    Build,
+    Dtype,
+    End,
+    Manifest,
+    Shard,
+    Source,
+    Split,
+    TokenizerInfo,
+)
+from tokenreel.store.records import read_head, record_numbers
+from tokenreel.store.writer import Superseded, Writer, foreign_files, unit_stem
+from tokenreel.values import check_name, digest, listed
+
+_REMARKS = {
+    "known": "files were imported before",
+    "empty_files": "files hold no tokens",
+    "empty": "empty documents were left out",
+    "cut": "files are cut inside a document, whose part there counts as a document of its own",
+}
+
+
+class Import(NamedTuple):
+    paths: Sequence[str]
+    out: Path
+    format: str | None = None
+    dtype: Dtype | None = None
+    source: str = "default"
+    split: Split | None = None
+    tokenizer: str | None = None
+    eos: str | None = None
+    bos: str | None = None
+    force: bool = False
+
+
+class _Found(NamedTuple):
+    path: Path
+    kind: tuple[Dtype, bool]  # its dtype, and whether its documents' boundaries are known
+    scanned: Scanned
+
+
+def run_import(job: Import) -> list[str]:
+    """Add the files to one split of one source, all or nothing. Gives remarks for the user."""
+    check_name(job.source, "source")
+    paths, split = find_files(job.paths), job.split or "train"
+    held_out = [str(path) for path in paths if looks_held_out(path)]
+    if 0 < len(held_out) < len(paths) and not job.split:
+        raise UsageError(
+            f"{listed(held_out, most=3)} may be held out. Import it apart, into the same --out, "
+            "with --split validation; or to train on it, give --split train."
+        )
+    last, old = _existing(job)
+    tokenizer, definition = _tokenizer(job, old)
+    sources = dict(old.sources) if old else {}
+    fresh = _unseen(paths, sources, job.source, split)
+    with (
+        contextlib.closing(Writer(job.out, last)) as writer,
+        ThreadPoolExecutor(usable_cores()) as files,
+        ThreadPoolExecutor(usable_cores()) as spans,
+    ):
+        source = sources.get(job.source, Source())
+        before = source.splits.get(split, ())
+        stems = (unit_stem(split, number) for number in itertools.count(len(before)))
+        one = functools.partial(
+            _read, job, Marks(tokenizer.eos_id, tokenizer.bos_id), writer, spans
+        )
+        found = list(files.map(one, fresh, stems))
+        counts = sum((f.scanned.counts for f in found), Counter(known=len(paths) - len(fresh)))
+        manifest = old and replace(old, sources=sources)
+        if shards := [shard for f in found for shard in f.scanned.shards]:
+            manifest = _manifest(old, tokenizer, found, counts)
+            placed = writer.place(writer.staging, job.source, shards)
+            sources[job.source] = replace(source, splits=source.splits | {split: before + placed})
+            recipe = {"import": list(map(str, fresh)), "source": job.source, "split": split}
+            build = Build(
+                id=digest([[build.id for build in manifest.builds], placed]),
+                inputs_sha256=digest([shard.files["tokens"] for shard in placed]),
+                recipe=recipe,
+                recipe_sha256=digest(recipe),
+                sources=tuple(sorted(sources)),
+            )
+            manifest = replace(manifest, sources=sources, builds=(*manifest.builds, build))
+            manifest = manifest.after([End(name) for name in sources])
+        if not manifest:
+            raise InputError(f"there are no tokens in {listed(map(str, paths))}. Check the path.")
+        if manifest != old:
+            try:
+                writer.claim(manifest, definition)
+            except Superseded:
+                raise MismatchError(f"{job.out} changed meanwhile. Run this again.") from None
+    return [f"{counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
+
+
+def _existing(job: Import) -> tuple[int, Manifest | None]:
+    """The last record's number, and the dataset to add to."""
+    if job.out.exists() and not job.out.is_dir():
+        raise UsageError(f"the output {job.out} is a file. Name a folder for the dataset.")
+    numbers = record_numbers(job.out)
+    if job.force:
+        return max(numbers, default=-1), None
+    if numbers and (head := read_head(job.out)).manifest.imported:
+        return head.number, head.manifest
+    others = (
+        [name for name in foreign_files(job.out) if name != "shards"] if job.out.exists() else []
+    )
+    if others:
+        raise MismatchError(
+            f"{job.out} holds other things ({listed(others, most=3)}). Use an empty folder, or "
+            "--force, which deletes only a dataset's own files."
+        )
+    return -1, None
+
+
+def _tokenizer(job: Import, old: Manifest | None) -> tuple[TokenizerInfo, bytes | None]:
+    eos, bos = (int(t) if t and t.isdecimal() else t for t in (job.eos, job.bos))
+    if job.tokenizer:
+        vocabulary = read_vocabulary(job.tokenizer, eos, bos, Path.cwd(), Access())
+        info, definition = replace(describe(vocabulary), library=""), vocabulary.definition
+    elif isinstance(eos, str) or isinstance(bos, str):
+        raise UsageError("without a --tokenizer, give --eos and --bos as ids, such as 50256.")
+    else:
+        info, definition = TokenizerInfo("", None, "", 0, eos, bos, {}), None
+    if not old:
+        return info, definition
+    for name in ("sha256", "eos_id", "bos_id"):
+        if getattr(info, name) not in (None, "", getattr(old.tokenizer, name)):
+            raise MismatchError(
+                f"{job.out} was imported with another tokenizer, --eos or --bos. Leave them out "
+                "to use the same, or use --force to start afresh."
+            )
+    return old.tokenizer, None
+
+
+def _unseen(paths: list[Path], sources: dict[str, Source], name: str, split: Split) -> list[Path]:
+    """The files that are new. The others must be unchanged; their times are updated in place."""
+    fresh = {str(path.resolve()): path for path in paths}
+    given = dict(fresh)
+
+    def current(shard: Shard, where: tuple[str, Split]) -> Shard:
+        file = shard.files["tokens"]
+        if not file.outside or not (path := given.get(file.outside.path)):
+            return shard
+        fresh.pop(file.outside.path, None)
+        stat, problem = path.stat(), ""
+        if where != (name, split):
+            problem = f"is already in the {where[1]} split of source {where[0]}"
+        elif stat.st_size != file.outside.size or (
+            stat.st_mtime_ns != file.outside.mtime_ns
+            and sha256_of(path, file.outside.offset, file.size) != file.sha256
+        ):
+            problem = "has changed since it was imported"
+        if problem:
+            raise MismatchError(f"{path} {problem}. Use another --out, or --force to start afresh.")
+        file = replace(file, outside=replace(file.outside, mtime_ns=stat.st_mtime_ns))
+        return replace(shard, files=shard.files | {"tokens": file})
+
+    for key, source in sources.items():
+        splits = {
+            s: tuple(current(shard, (key, s)) for shard in shards)
+            for s, shards in source.splits.items()
+        }
+        sources[key] = replace(source, splits=splits)
+    return list(fresh.values())
+
+
+def _read(
+    job: Import, marks: Marks, writer: Writer, spans: Executor, path: Path, stem: str
+) -> _Found:
+    format, file = read_file(path, job.format, job.dtype)
+    if format == "llm.c" and marks.eos is not None:
+        raise UsageError(f"in {path}, the separator starts each document. Give it as --bos alone.")
+    bounded = file.ends is not None or marks != (None, None)
+    return _Found(path, (file.dtype, bounded), scan(file, marks, writer.staging, stem, spans))
+
+
+def _manifest(
+    old: Manifest | None, tokenizer: TokenizerInfo, found: list[_Found], counts: Counter[str]
+) -> Manifest:
+    """What the dataset says of all its tokens, once the new files are known to fit that."""
+    dtype, bounded = (old.dtype, old.boundaries) if old else found[0].kind
+    for path, kind, scanned in found:
+        if kind != (dtype, bounded):
+            raise MismatchError(
+                f"{path} differs from the dataset's other files in its dtype ({kind[0]} and "
+                f"{dtype}), or in having an index. Import it apart, and mix the two datasets."
+            )
+        if tokenizer.file and scanned.largest_id >= tokenizer.vocab_size:
+            raise InputError(
+                f"{path} has the id {scanned.largest_id:,}, and the tokenizer {tokenizer.name} has "
+                f"only {tokenizer.vocab_size:,}. Check --tokenizer and --dtype."
+            )
+    if counts["cut"] and not counts["separators"] and not old:
+        raise UsageError("the separator given is nowhere in these files. Check its id.")
+    vocab_size = max(tokenizer.vocab_size, *(f.scanned.largest_id + 1 for f in found))
+    tokenizer, builds = replace(tokenizer, vocab_size=vocab_size), old.builds if old else ()
+    return Manifest(FORMAT, "complete", "", dtype, tokenizer, builds, {}, True, bounded)

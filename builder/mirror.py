@@ -1,0 +1,80 @@
+"""Keeps a copy of a build in a bucket or another folder: restored first, and saved as it grows."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tokenreel.errors import DataError, TokenreelError
+from tokenreel.store.files import REPAIR
+from tokenreel.store.manifest import File
+from tokenreel.store.records import read_head
+from tokenreel.store.remote.bucket import Bucket
+from tokenreel.store.remote.cache import Cache, CachedFile
+from tokenreel.store.remote.places import Folder, head_of, open_place
+from tokenreel.store.remote.transfer import copy_dataset
+from tokenreel.store.tracked import Trust
+
+_SAVE_SECONDS = 2  # or four times as long as the last save took
+
+
+class Mirror:
+    """A `store` gets a whole copy of `root`. A `bucket` gets its shards from the workers, and only
+    the rest from `root`. With neither, this does nothing.
+    """
+
+    def __init__(
+        self, root: Path, bucket: str | None, store: str | None, note: Callable[[str], None]
+    ) -> None:
+        self._local, self._bucket, self._note = Folder(root), bucket, note
+        self._place = open_place(where) if (where := bucket or store) else None
+        self.trust = Trust()
+        if bucket:  # the driver opens the dataset for its counts, and reads no shard
+            unused = Cache(root, 0)
+            self.trust = Trust(elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file))
+
+    def restore(self) -> None:
+        if self._place and head_of(self._place):
+            copied = copy_dataset(self._place, self._local, wanted=self._is_local)
+            if copied.files and not self._bucket:
+                self._note(f"restored {copied.files:,} files from {self._place}")
+
+    def save(self, force: bool = False) -> None:
+        if self._place:
+            copy_dataset(self._local, self._place, force, wanted=self._is_local)
+
+    def finish(self) -> None:
+        if self._bucket:
+            there = Bucket(self._bucket).list()
+            for file in read_head(self._local.path).manifest.files():
+                if not self._is_local(file) and there.get(file.path, [None])[0] != file.size:
+                    raise DataError(f"{self._bucket}/{file.path} is missing or cut. {REPAIR}")
+        self.save()
+
+    @contextlib.contextmanager
+    def saving(self, force: bool) -> Iterator[None]:
+        """Once under way, a failure to save does not stop the build: the last save tries again."""
+        self.save(force)
+        done = threading.Event()
+
+        def keep_saving() -> None:
+            took = 0.0
+            while self._place and not done.wait(max(_SAVE_SECONDS, 4 * took)):
+                started = time.monotonic()
+                try:
+                    self.save()
+                except (TokenreelError, OSError) as error:
+                    self._note(f"could not save to {self._place} yet: {error}")
+                took = time.monotonic() - started
+
+        thread = threading.Thread(target=keep_saving, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _is_local(self, file: File) -> bool:
+        return not self._bucket or file.path.endswith((".receipt", ".json"))

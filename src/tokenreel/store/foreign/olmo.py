@@ -1,0 +1,73 @@
+"""The .npy files of OLMo and Dolma: usually bare tokens, with an optional .csv.gz of documents."""
+
+import csv
+import gzip
+import tokenize
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from tokenreel.errors import InputError
+from tokenreel.store.foreign.base import (
+    BY_WIDTH,
+    TokenFile,
+    dtype_from_count,
+    head,
+    inconsistent,
+    token_file,
+)
+from tokenreel.store.manifest import Dtype
+from tokenreel.store.origins import Origin
+
+
+def matches(path: Path) -> bool:
+    return path.suffix == ".npy"
+
+
+def read(path: Path, dtype: Dtype | None) -> TokenFile:
+    index = path.with_suffix(".csv.gz")
+    ends, origins = _documents(index) if index.exists() else ([], None)
+    if head(path, 6) == npy.MAGIC_PREFIX:
+        found = _with_header(path, dtype)
+    else:
+        found = token_file(
+            path, 0, dtype or (dtype_from_count(path, 0, ends[-1]) if ends else None), dtype
+        )
+    if origins is None:
+        return found
+    if (last := ends[-1] if ends else 0) != found.tokens:
+        raise inconsistent(path, f"it has {found.tokens:,} tokens, and {index.name} has {last:,}")
+    return found._replace(ends=np.array(ends, np.int64), origins=origins)
+
+
+def _with_header(path: Path, dtype: Dtype | None) -> TokenFile:
+    with path.open("rb") as file:
+        try:
+            first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, _, stored = read_header(file)
+        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            raise inconsistent(path, f"its NumPy header is damaged ({error})") from None
+        if len(shape) != 1 or stored.kind not in "ui" or stored.byteorder == ">":
+            raise InputError(
+                f"{path} holds {stored} in the shape {shape}. Only one dimension of little-endian "
+                "integers can be read in place."
+            )
+        found = token_file(path, file.tell(), BY_WIDTH[stored.itemsize], dtype, shape[0])
+    return found._replace(signed=stored.kind == "i")
+
+
+def _documents(index: Path) -> tuple[list[int], list[Origin]]:
+    ends, origins = [0], []
+    try:
+        with gzip.open(index, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+            for start, end, name, input, line in filter(None, csv.reader(file)):
+                if not ends[-1] == int(start) <= int(end) < 2**60 or not 0 <= int(line) < 2**60:
+                    raise ValueError("its documents do not lie end to end")
+                ends.append(int(end))
+                origins.append(Origin(input, int(line), name or None))
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
+        raise inconsistent(index, f"at row {len(ends)}, {error}") from None
+    return ends[1:], origins

@@ -1,0 +1,110 @@
+"""Where a copy of a dataset can be: in a bucket, or in a folder that is treated like one."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tokenreel.errors import DataError, NotFoundError
+from tokenreel.store.files import damaged, read_blocks, replacing, sync
+from tokenreel.store.manifest import File
+from tokenreel.store.records import Head, read_head, record_numbers
+from tokenreel.store.remote.bucket import Bucket, Listed
+
+RECORD = re.compile(r"manifest/\d{10}\.json")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def list(self, folder: str = "") -> dict[str, Listed]:
+        found = {}
+        for path in (self.path / folder).rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file():
+                    found[path.relative_to(self.path).as_posix()] = Listed(path.stat().st_size, "")
+        return found
+
+    def write(self, path: str, blocks: Iterable[bytes], size: int) -> None:
+        (self.path / path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path / path) as file:
+            file.writelines(blocks)
+
+    def create(self, path: str, data: bytes) -> bool:
+        target, draft = self.path / path, f"record-{os.urandom(8).hex()}"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.write(draft, [data], len(data))
+        try:
+            os.link(self.path / draft, target)
+        except OSError:  # it is taken, or this is a mounted drive with no links
+            if not target.exists():
+                (self.path / draft).rename(target)
+        (self.path / draft).unlink(missing_ok=True)
+        sync(target.parent)
+        return target.read_bytes() == data
+
+    def delete(self, path: str) -> None:
+        (self.path / path).unlink(missing_ok=True)
+
+
+Place = Bucket | Folder
+
+
+def open_place(where: str | os.PathLike[str]) -> Place:
+    name = os.fspath(where)
+    return Bucket(name) if "://" in name else Folder(Path(name).expanduser().absolute())
+
+
+def checked_blocks(place: Place, file: File) -> Iterator[bytes]:
+    """A file's content. This raises at the end, if the content was wrong."""
+    if isinstance(place, Folder):
+        blocks = read_blocks(place.path, file)
+    else:
+        blocks = place.blocks(file.path, file.size)
+    read = hashlib.sha256()
+    try:
+        for block in blocks:
+            read.update(block)
+            yield block
+    except NotFoundError:
+        raise DataError(f"{place}/{file.path} is missing. Push the dataset again.") from None
+    if read.hexdigest() != file.sha256:
+        raise damaged(file.outside.path if file.outside else f"{place}/{file.path}")
+
+
+def head_of(place: Place) -> Head | None:
+    """The dataset that is there, if any."""
+    if isinstance(place, Folder):
+        return read_head(place.path) if record_numbers(place.path) else None
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return read_head(Path(folder)) if mirror_records(place, Path(folder)) else None
+        except DataError as error:
+            raise DataError(str(error).replace(folder, str(place))) from None
+
+
+def mirror_records(bucket: Bucket, root: Path, known: object = None) -> dict[str, Listed]:
+    """Copy a bucket's manifest records to a folder, unless their listing is the `known` one."""
+    local = Folder(root)
+    for _ in range(5):
+        records = {
+            path: at for path, at in bucket.list("manifest").items() if RECORD.fullmatch(path)
+        }
+        if records == known:
+            break
+        with contextlib.suppress(NotFoundError):  # a writer has just replaced it
+            for path, (size, _) in sorted(records.items()):
+                data = b"".join(bucket.blocks(path, size))
+                if not (root / path).exists() or (root / path).read_bytes() != data:
+                    local.write(path, [data], size)
+            for path in sorted(filter(RECORD.fullmatch, local.list("manifest").keys() - records)):
+                local.delete(path)
+            break
+    return records

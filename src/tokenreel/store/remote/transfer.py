@@ -1,0 +1,121 @@
+"""Copies a dataset between places: the missing files in parallel, and then the manifest."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenreel.errors import DataError, MismatchError, NotFoundError
+from tokenreel.store.manifest import File, Manifest
+from tokenreel.store.records import encode_record, record_name
+from tokenreel.store.remote.places import RECORD, Place, checked_blocks, head_of
+from tokenreel.store.writer import is_own
+
+THREADS = 8
+
+
+class Copied(NamedTuple):
+    files: int = 0
+    size: int = 0
+    ahead: bool = False  # the target has all of the source and more, so it was left alone
+
+
+def copy_dataset(
+    source: Place,
+    target: Place,
+    force: bool = False,
+    threads: int = THREADS,
+    wanted: Callable[[File], bool] = lambda file: True,
+) -> Copied:
+    """Readers of `target` see its old state or the new one. Run it again to carry on."""
+    if not (head := head_of(source)):
+        raise NotFoundError(f"{source} is not a dataset: it has no manifest. Check the path.")
+    manifest = _self_contained(head.manifest)
+    records = sorted(filter(RECORD.fullmatch, target.list("manifest")))
+    try:
+        there = head_of(target)
+    except DataError:
+        if not force:
+            raise
+        there = None
+    old = there.manifest if there else None
+    if old and old != manifest and not force:
+        grown = extends(manifest, old)
+        if extends(old, manifest) and not (grown and _progress(manifest) >= _progress(old)):
+            return Copied(ahead=True)
+        if not grown:
+            raise MismatchError(
+                f"{target} holds another dataset than {source}. Use another place, or --force to "
+                "replace it."
+            )
+
+    present = target.list()
+    missing = {
+        file.path: file
+        for file in filter(wanted, head.manifest.files())
+        if file.path not in present or present[file.path].size != file.size
+    }
+    _each(
+        lambda f: target.write(f.path, checked_blocks(source, f), f.size), missing.values(), threads
+    )
+    if old != manifest:
+        number = int(records[-1].removeprefix("manifest/")[:10]) + 1 if records else 0
+        if not target.create(record_name(number), encode_record(manifest)):
+            raise MismatchError(f"something else wrote to {target} meanwhile. Run this again.")
+        for path in records:  # oldest first, as readers expect
+            target.delete(path)
+    if manifest.status == "complete":  # until then, a builder's workers may be adding files
+        listed = {file.path for file in manifest.files()}
+        _each(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
+    return Copied(len(missing), sum(file.size for file in missing.values()))
+
+
+def extends(later: Manifest, earlier: Manifest) -> bool:
+    """Whether a dataset has all that another has, in the same order."""
+
+    def content(manifest: Manifest) -> dict[tuple[str, str], list[str]]:
+        return {
+            (name, split): [
+                shard.files[kind].sha256 for shard in shards for kind in ("tokens", "ends")
+            ]
+            for name, source in manifest.sources.items()
+            for split, shards in source.splits.items()
+        }
+
+    new, old = content(later), content(earlier)
+    same_ids = not old or later.tokenizer.sha256 == earlier.tokenizer.sha256
+    return same_ids and all(new.get(key, [])[: len(part)] == part for key, part in old.items())
+
+
+def _progress(manifest: Manifest) -> tuple[int, int, bool]:
+    return sum(1 for _ in manifest.files()), len(manifest.builds), manifest.status == "complete"
+
+
+def _self_contained(manifest: Manifest) -> Manifest:
+    """A copy holds the tokens that an imported dataset only points to."""
+    sources = {
+        name: replace(
+            source,
+            splits={
+                split: tuple(
+                    replace(
+                        s, files={kind: replace(f, outside=None) for kind, f in s.files.items()}
+                    )
+                    for s in shards
+                )
+                for split, shards in source.splits.items()
+            },
+        )
+        for name, source in manifest.sources.items()
+    }
+    return replace(manifest, sources=sources) if manifest.imported else manifest
+
+
+def _each(work: Callable[..., None], items: Iterable[object], threads: int) -> None:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for _ in pool.map(work, items):
+            pass
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,32 @@
+"""Runs an example, noting each batch that is trained on, and dies in a chosen step.
+
+recorded.py LOG STOP EXAMPLE ARGUMENTS...
+"""
+
+import json
+import os
+import runpy
+import sys
+
+import torch
+import torch.distributed as dist
+
+log, stop = sys.argv[1:3]
+calls = 0
+
+
+def note(module, inputs):
+    """Every example's first layer embeds the batch's tokens."""
+    global calls
+    if isinstance(module, torch.nn.Embedding) and module.num_embeddings == 261:
+        calls += 1
+        if calls == int(stop):
+            dist.barrier()
+            os._exit(1)
+        with open(f"{log}-{os.environ['RANK']}", "a") as file:
+            print(json.dumps([inputs[0].tolist(), module.weight.sum().item()]), file=file)
+
+
+torch.nn.modules.module.register_module_forward_pre_hook(note)
+del sys.argv[:3]
+runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,1 @@
+"""Frameworks shard, skip and read ahead by themselves. These leave all that to a Loader."""
