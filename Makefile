@@ -42,9 +42,9 @@ format: .venv/installed
 stubs: .venv-protoc/installed
 	$(call protoc,src)
 
-bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sections
+bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sections; PEERS=no
 	$(BIN)/python -m compileall -q src builder dataserver trainer  # as an installed copy is
-	$(BIN)/python -m benchmarks $(CORPUS) $(if $(ONLY),--only $(ONLY))
+	$(BIN)/python -m benchmarks $(CORPUS) $(if $(filter no,$(PEERS)),--no-peers) $(if $(ONLY),--only $(ONLY))
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

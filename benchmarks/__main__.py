@@ -4,50 +4,60 @@ import sys
 import tempfile
 from pathlib import Path
 
-import huggingface_hub
-
 import tokenreel
-from benchmarks.building import bench_building
-from benchmarks.cold import bench_cold, bench_failover
+from benchmarks import building, cold, formats, padding, reading, server, waiting
+from benchmarks.chart import write_chart
 from benchmarks.corpus import make_corpus
-from benchmarks.inputs import bench_inputs
-from benchmarks.padding import bench_padding
-from benchmarks.reading import bench_reading
+from benchmarks.environments import switch_off_telemetry
+from benchmarks.measure import Bench
 
 _OWN_CORPUS = Path("data/benchmark-corpus")
-_SECTIONS = ["building", "reading", "padding", "failover"]
-_SECTIONS += ["inputs", "cold"] if sys.platform == "linux" else []
+_SECTIONS = {
+    "building": building.bench_building,
+    "formats": formats.bench_formats,
+    "reading": reading.bench_reading,
+    "options": reading.bench_options,
+    "padding": padding.bench_padding,
+    "training": waiting.bench_training,
+    "commands": waiting.bench_commands,
+    "failover": server.bench_failover,
+}
+if sys.platform == "linux":
+    _SECTIONS |= {
+        "crowd": server.bench_crowd,
+        "huge": server.bench_huge,
+        "cold": cold.bench_cold,
+        "sizes": formats.bench_sizes,
+    }
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("corpus", nargs="?", type=Path, help="a folder of JSON Lines with a text key")
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=_SECTIONS)
+parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
+parser.add_argument("--no-peers", action="store_true", help="they take 4 GB to install")
+parser.add_argument("--chart", type=Path, default=_OWN_CORPUS.with_name("performance.svg"))
 arguments = parser.parse_args()
 logging.getLogger("tokenreel").setLevel(logging.ERROR)
-rounds = arguments.rounds
+switch_off_telemetry()
 
 corpus = arguments.corpus or _OWN_CORPUS
 if not arguments.corpus and not corpus.exists():
     make_corpus(corpus)
-if not any(corpus.glob("*.jsonl")):
+if not (files := sorted(corpus.resolve().glob("*.jsonl"))):
     sys.exit(f"{corpus} holds no .jsonl file.")
+
+import huggingface_hub  # noqa: E402 (it reads its variables on import)
+
 for name in ("tokenizer.json", "config.json"):
     tokenizer = Path(huggingface_hub.hf_hub_download("openai-community/gpt2", name)).parent
 
 _OWN_CORPUS.parent.mkdir(exist_ok=True)  # on the project's disk, since /tmp may be in memory
-with tempfile.TemporaryDirectory(dir=_OWN_CORPUS.parent) as scratch:
-    dataset = Path(scratch, "corpus")
-    sections = {
-        "reading": lambda: bench_reading(dataset, rounds),
-        "padding": lambda: bench_padding(dataset),
-        "failover": lambda: bench_failover(dataset),
-        "inputs": lambda: bench_inputs(corpus, tokenizer, Path(scratch)),
-        "cold": lambda: bench_cold(corpus, Path(scratch), min(rounds, 3)),
-    }
-    if "building" in arguments.only:
-        bench_building(corpus, tokenizer, dataset, rounds)
-    else:
-        tokenreel.build(corpus / "*.jsonl", tokenizer=tokenizer, out=dataset, progress=False)
-    for name, section in sections.items():
-        if name in arguments.only:
-            section()
+with tempfile.TemporaryDirectory(dir=_OWN_CORPUS.parent.absolute()) as scratch:
+    dataset = Path(scratch, "root", "corpus")
+    tokenreel.build(files, tokenizer=tokenizer, out=dataset, progress=False)
+    bench = Bench(
+        files, tokenizer, Path(scratch), dataset, arguments.rounds, not arguments.no_peers
+    )
+    for name in arguments.only:
+        _SECTIONS[name](bench)
+write_chart(arguments.chart)

@@ -1,58 +1,67 @@
-"""A full shuffle of data that is on disk and not in memory, and what failing over costs."""
+"""A full shuffle of data that is on disk and not in memory. It needs Linux."""
 
+import itertools
+import mmap
 import os
-import signal
 import time
-from functools import partial
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 import tokenreel
-from benchmarks.measure import compare, serving
-from benchmarks.reading import SEQ_LEN, by_hand, from_loader, write_flat
+from benchmarks import readers
+from benchmarks.measure import Bench, compare, serving
+from benchmarks.reading import SEQ_LEN, write_flat
 
 _GIGABYTES = 4
 _SHARE = 0.05  # of the data is read in each round, so that nearly every row is still cold
+_THREADS = 32
 
 
-def bench_cold(corpus: Path, scratch: Path, rounds: int) -> None:
-    """The corpus is linked several times over, as bytes, to make a few gigabytes of shards."""
-    files, dataset = sorted(corpus.resolve().glob("*.jsonl")), scratch / "cold" / "large"
-    copies = -(-_GIGABYTES * 10**9 // (2 * sum(file.stat().st_size for file in files)))
-    sources = {f"copy{number}": {"inputs": files} for number in range(copies)}
+def bench_cold(bench: Bench) -> None:
+    """The corpus is read several times over, as bytes, to make a few gigabytes of shards."""
+    dataset = bench.scratch / "cold" / "large"
+    copies = -(-_GIGABYTES * 10**9 // (2 * sum(file.stat().st_size for file in bench.corpus)))
+    sources = {f"copy{number}": {"inputs": bench.corpus} for number in range(copies)}
     recipe = {"tokenizer": "bytes", "sources": sources, "unit_bytes": 2**26}
     info = tokenreel.build(recipe=recipe, out=dataset, progress=False).info
-    flat, tokens = write_flat(dataset), int(info.tokens * _SHARE)
+    flat, rows = write_flat(dataset), int(info.tokens * _SHARE) // SEQ_LEN
+
+    def rate(items: Iterator[object], count: int) -> float:
+        _evict(dataset.parent)
+        started = time.perf_counter()
+        for _ in itertools.islice(items, count):
+            pass
+        return rows * SEQ_LEN / (time.perf_counter() - started) / 1e6
 
     def remote() -> float:
         with serving(dataset.parent) as server:  # a new process, so that nothing stays mapped
-            _evict(dataset.parent)
-            return from_loader(dataset.name, server.address, 32, tokens)
+            return rate(readers.tokenreel(dataset.name, 32, server=server.address), rows // 32)
 
-    def loop() -> float:
-        _evict(dataset.parent)
-        return by_hand(flat, info.dtype, 32, tokens)
-
-    title = (
-        f"Reading {_SHARE:.0%} of {info.tokens * 2 / 1e9:.1f} GB, 32 x {SEQ_LEN}, shuffled, cold"
-    )
-    compare(title, "Mtok/s", {"memmap loop": loop, "tokenreel, remote": remote}, rounds)
+    contenders = {
+        "memmap loop": lambda: rate(readers.memmap_loop(flat, 32), rows // 32),
+        "tokenreel, remote": remote,
+        f"direct reads on {_THREADS} threads": lambda: rate(_direct(flat, rows), _THREADS),
+    }
+    compare("Reading cold data", "Mtok/s", contenders, min(bench.rounds, 3))
+    print(f"{_SHARE:.0%} of {info.tokens * 2 / 1e9:.1f} GB, 32 x {SEQ_LEN}, fully shuffled")
 
 
-def bench_failover(dataset: Path) -> None:
-    print("\nThe longest wait for a batch when one of two replicas is lost, reading flat out")
-    for fault in (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP):
-        with serving(dataset.parent) as first, serving(dataset.parent) as second:
-            open_loader = partial(tokenreel.Loader, seq_len=SEQ_LEN, global_batch_size=32)
-            with open_loader(dataset.name, server=[first.address, second.address]) as loader:
-                waits, asked = [], time.perf_counter()
-                for batch in loader.forever():
-                    waits.append(time.perf_counter() - asked)
-                    if batch.step == 100:
-                        first.send_signal(fault)
-                    if batch.step == 5000:
-                        break
-                    asked = time.perf_counter()
-        print(f"{fault.name:28}{max(waits[100:]):8.2f} s")
+def _direct(flat: Path, rows: int) -> Iterator[None]:
+    """Row-sized random reads that bypass the page cache, and make no batch."""
+    size = 2 * SEQ_LEN
+    offsets = np.random.default_rng(0).integers(flat.stat().st_size // size, size=rows) * size
+
+    def read(some: np.ndarray) -> None:
+        descriptor, aligned = os.open(flat, os.O_RDONLY | os.O_DIRECT), [mmap.mmap(-1, size)]
+        for offset in some.tolist():
+            os.preadv(descriptor, aligned, offset)
+        os.close(descriptor)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        yield from threads.map(read, np.array_split(offsets, _THREADS))
 
 
 def _evict(folder: Path) -> None:

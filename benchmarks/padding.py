@@ -1,12 +1,11 @@
 """The padding of each layout, counted in the batches of a real epoch."""
 
-from pathlib import Path
-
 import tokenreel
+from benchmarks.measure import Bench
 from benchmarks.reading import SEQ_LEN
 
 
-def bench_padding(dataset: Path) -> None:
+def bench_padding(bench: Bench) -> None:
     print(f"\nPadding over one epoch of 32 x {SEQ_LEN}")
     for title, options in {
         "bestfit": {"layout": "bestfit"},
@@ -14,8 +13,8 @@ def bench_padding(dataset: Path) -> None:
         "documents, bucket_steps=32": {"layout": "documents", "bucket_steps": 32},
     }.items():
         with tokenreel.Loader(
-            dataset, seq_len=SEQ_LEN, global_batch_size=32, device="numpy", **options
+            bench.dataset, seq_len=SEQ_LEN, global_batch_size=32, device="numpy", **options
         ) as loader:
             masks = (batch["attention_mask"] for batch in loader)
             real, slots = map(sum, zip(*((mask.sum(), mask.size) for mask in masks), strict=True))
-        print(f"{title:28}{1 - real / slots:8.2%}")
+        print(f"{title:36}{1 - real / slots:8.2%}")

@@ -1,68 +1,85 @@
-"""Reading shuffled batches, against the loop that people write by hand over np.memmap."""
+"""Reading warm data: against the loop that people write by hand, against peers, and by option."""
 
-import itertools
-import time
-from collections.abc import Iterator, Mapping
-from functools import partial
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 import tokenreel
-from benchmarks.measure import compare, serving
+from benchmarks.environments import python_of
+from benchmarks.measure import Bench, compare, serving
 
 SEQ_LEN = 2048
-_TOKENS = 300_000_000  # read in each round
+_SECONDS = 1.5
 
 
-def bench_reading(dataset: Path, rounds: int) -> None:
-    flat, dtype = write_flat(dataset), tokenreel.open_dataset(dataset).info.dtype
+class Reader(subprocess.Popen):
+    """Calling it measures a round."""
+
+    def __init__(self, name: str, python: Path | str = sys.executable, **options: object) -> None:
+        script = Path(__file__).with_name("readers.py")
+        command = [python, "-P", script, name, json.dumps(options, default=str)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        super().__init__(command, text=True, **pipes)
+        self.cpu: list[float] = []
+
+    def __call__(self, seconds: float = _SECONDS) -> float:
+        print(seconds, file=self.stdin, flush=True)
+        if not (line := self.stdout.readline()):
+            sys.exit(f"This reader failed: {self.args}")
+        rate, cpu = json.loads(line)
+        self.cpu.append(cpu)
+        return rate
+
+
+def bench_reading(bench: Bench) -> None:
+    flat, dataset = write_flat(bench.dataset), bench.dataset
+    peers = {name: python_of(name) for name in ("litdata", "grain", "datasets") if bench.peers}
     with serving(dataset.parent) as server:
         for rows in (32, 8):
-            contenders = {
-                "memmap loop": partial(by_hand, flat, dtype, rows, _TOKENS),
-                "tokenreel, embedded": partial(from_loader, dataset, None, rows, _TOKENS),
-                "tokenreel, remote": partial(
-                    from_loader, dataset.name, server.address, rows, _TOKENS
-                ),
-            }
-            title = f"Reading {rows} x {SEQ_LEN} int64 input_ids and labels, shuffled, warm"
-            compare(title, "Mtok/s", contenders, rounds)
+            remote = {"dataset": dataset.name, "server": server.address}
+            readers = {
+                "memmap loop": Reader("memmap_loop", flat=flat, rows=rows),
+                "tokenreel, embedded": Reader("tokenreel", dataset=dataset, rows=rows),
+                "tokenreel, remote": Reader("tokenreel", **remote, rows=rows),
+            } | {name: Reader(name, python, flat=flat, rows=rows) for name, python in peers.items()}
+            _compare(f"Reading {rows} x {SEQ_LEN}", readers, bench.rounds)
+
+
+def bench_options(bench: Bench) -> None:
+    lines = [line for file in bench.corpus for line in file.read_bytes().splitlines() if line]
+    sources = {f"s{number}": {"inputs": bench.scratch / f"{number}.jsonl"} for number in range(100)}
+    for number, source in enumerate(sources.values()):
+        source["inputs"].write_bytes(b"\n".join(lines[number::100]))
+    recipe = {"tokenizer": bench.tokenizer, "sources": sources}
+    tokenreel.build(recipe=recipe, out=bench.dataset.with_name("hundred"), progress=False)
+    cases = {
+        "packed": {},
+        "document_mask": {"document_mask": True},
+        "bestfit": {"layout": "bestfit"},
+        "a mix of 100 sources": {"dataset": "hundred"},
+    }
+    with serving(bench.dataset.parent) as server:
+        usual = {"dataset": bench.dataset.name, "server": server.address, "rows": 32}
+        readers = {name: Reader("tokenreel", **usual | case) for name, case in cases.items()}
+        _compare(f"Reading 32 x {SEQ_LEN} remotely, by option", readers, bench.rounds)
+
+
+def _compare(title: str, readers: dict[str, Reader], rounds: int) -> None:
+    with contextlib.ExitStack() as stack:
+        for reader in readers.values():
+            stack.enter_context(reader)
+        compare(title, "Mtok/s", readers, rounds)
+    spent = (f"{name} {statistics.median(reader.cpu[1:]):.1f}" for name, reader in readers.items())
+    print(f"the trainer's CPU seconds for a billion tokens: {'; '.join(spent)}")
 
 
 def write_flat(dataset: Path) -> Path:
-    """The same tokens in one file, for the loop."""
+    """The same tokens in one file, for the other readers."""
     flat, opened = dataset.with_suffix(".bin"), tokenreel.open_dataset(dataset)
     with flat.open("wb") as file:
         for source in opened.info.sources:
             file.writelines(opened.documents(source))
     return flat
-
-
-def by_hand(path: Path, dtype: str, rows: int, count: int) -> float:
-    tokens = np.memmap(path, dtype, "r")
-    order = np.random.default_rng(0).permutation(len(tokens) // SEQ_LEN)
-
-    def batches() -> Iterator[Mapping[str, Any]]:
-        for first in itertools.cycle(range(0, len(order) - rows + 1, rows)):
-            starts = order[first : first + rows] * SEQ_LEN
-            ids = np.stack([tokens[start : start + SEQ_LEN] for start in starts]).astype(np.int64)
-            yield {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(ids.copy())}
-
-    return _rate(batches(), rows, count)
-
-
-def from_loader(dataset: Path | str, server: str | None, rows: int, count: int) -> float:
-    with tokenreel.Loader(
-        dataset, server=server, seq_len=SEQ_LEN, global_batch_size=rows, epoch_end="drop"
-    ) as loader:
-        return _rate(loader.forever(), rows, count)
-
-
-def _rate(batches: Iterator[Mapping[str, Any]], rows: int, tokens: int) -> float:
-    count, started = tokens // (rows * SEQ_LEN), time.perf_counter()
-    for batch in itertools.islice(batches, count):
-        assert batch["input_ids"][-1, -1].item() == batch["labels"][-1, -1].item()
-    return count * rows * SEQ_LEN / (time.perf_counter() - started) / 1e6

@@ -1,5 +1,6 @@
 """Runs a build's units on a Dask cluster. Workers write the shards; only counts come back."""
 
+import re
 import socket
 import tempfile
 import time
@@ -19,6 +20,8 @@ class Cluster:
     """Stands in for a `Pool`. Dask runs a task again if its worker dies."""
 
     def __init__(self, address: str, note: Callable[[str], None]) -> None:
+        if not re.fullmatch(r"((tcp|tls)://)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", address):
+            raise UsageError(f"{address!r} is not a scheduler's address. Write tcp://HOST:PORT.")
         with needs("dask"):
             import distributed
         self._address, self._versions = address, _versions()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -13,9 +14,9 @@ from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
 from tokenreel.builder.vocabulary import describe, read_vocabulary
-from tokenreel.errors import InputError, MismatchError, UsageError
+from tokenreel.errors import DataError, InputError, MismatchError, UsageError
 from tokenreel.pool import usable_cores
-from tokenreel.store.files import sha256_of
+from tokenreel.store.files import REPAIR, sha256_of
 from tokenreel.store.foreign.formats import find_files, looks_held_out, read_file
 from tokenreel.store.foreign.scan import Marks, Scanned, scan
 from tokenreel.store.manifest import (
@@ -30,11 +31,13 @@ from tokenreel.store.manifest import (
     TokenizerInfo,
 )
 from tokenreel.store.records import read_head, record_numbers
-from tokenreel.store.writer import Superseded, Writer, foreign_files, unit_stem
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.writer import Superseded, Writer, foreign_files, is_own, unit_stem
 from tokenreel.values import check_name, digest, listed
 
 _REMARKS = {
     "known": "files were imported before",
+    "copies": "files have the same tokens as one that is already there, and were left out",
     "empty_files": "files hold no tokens",
     "empty": "empty documents were left out",
     "cut": "files are cut inside a document, whose part there counts as a document of its own",
@@ -64,13 +67,8 @@ def run_import(job: Import) -> list[str]:
     """Add the files to one split of one source, all or nothing. Gives remarks for the user."""
     check_name(job.source, "source")
     paths, split = find_files(job.paths), job.split or "train"
-    held_out = [str(path) for path in paths if looks_held_out(path)]
-    if 0 < len(held_out) < len(paths) and not job.split:
-        raise UsageError(
-            f"{listed(held_out, most=3)} may be held out. Import it apart, into the same --out, "
-            "with --split validation; or to train on it, give --split train."
-        )
     last, old = _existing(job)
+    _check_paths(job, paths, old)
     tokenizer, definition = _tokenizer(job, old)
     sources = dict(old.sources) if old else {}
     fresh = _unseen(paths, sources, job.source, split)
@@ -88,11 +86,12 @@ def run_import(job: Import) -> list[str]:
         found = list(files.map(one, fresh, stems))
         counts = sum((f.scanned.counts for f in found), Counter(known=len(paths) - len(fresh)))
         manifest = old and replace(old, sources=sources)
+        found = _without_copies(found, sources, job.source, split, counts)
         if shards := [shard for f in found for shard in f.scanned.shards]:
             manifest = _manifest(old, tokenizer, found, counts)
             placed = writer.place(writer.staging, job.source, shards)
             sources[job.source] = replace(source, splits=source.splits | {split: before + placed})
-            recipe = {"import": list(map(str, fresh)), "source": job.source, "split": split}
+            recipe = {"import": [str(f.path) for f in found], "source": job.source, "split": split}
             build = Build(
                 id=digest([[build.id for build in manifest.builds], placed]),
                 inputs_sha256=digest([shard.files["tokens"] for shard in placed]),
@@ -120,6 +119,11 @@ def _existing(job: Import) -> tuple[int, Manifest | None]:
     if job.force:
         return max(numbers, default=-1), None
     if numbers and (head := read_head(job.out)).manifest.imported:
+        try:
+            Snapshot(job.out, head)  # checks sizes
+        except DataError as error:
+            moved = "If its files have moved, import them all again with --force."
+            raise DataError(str(error).replace(REPAIR, moved)) from None
         return head.number, head.manifest
     others = (
         [name for name in foreign_files(job.out) if name != "shards"] if job.out.exists() else []
@@ -130,6 +134,42 @@ def _existing(job: Import) -> tuple[int, Manifest | None]:
             "--force, which deletes only a dataset's own files."
         )
     return -1, None
+
+
+def _check_paths(job: Import, paths: list[Path], old: Manifest | None) -> None:
+    held_out = [str(path) for path in paths if looks_held_out(path)]
+    has_training = old is not None and "train" in old.sources.get(job.source, Source()).splits
+    known = {f.outside.path for f in old.files() if f.outside} if old else set()
+    new = [path for path in held_out if os.path.realpath(path) not in known]
+    if new and not job.split and (has_training or len(held_out) < len(paths)):
+        raise UsageError(
+            f"{listed(new, most=3)} may be held out. Import it apart, into the same --out, with "
+            "--split validation; or to train on it, give --split train."
+        )
+    for path in paths:
+        if is_own(os.path.relpath(path.resolve(), job.out.resolve())):
+            raise UsageError(
+                f"{path} is a shard of {job.out}, and would be deleted. Use another --out."
+            )
+
+
+def _without_copies(
+    found: list[_Found], sources: dict[str, Source], name: str, split: Split, counts: Counter[str]
+) -> list[_Found]:
+    splits = sources.get(name, Source()).splits.items()
+    held = {shard.files["tokens"].sha256: key for key, shards in splits for shard in shards}
+    kept = []
+    for file in found:
+        places = {held.get(shard.files["tokens"].sha256) for shard in file.scanned.shards}
+        if not places or None in places:
+            kept.append(file)
+        elif places != {split}:
+            raise MismatchError(
+                f"{file.path} has the tokens of a file in another split. Leave it out."
+            )
+        else:
+            counts["copies"] += 1
+    return kept
 
 
 def _tokenizer(job: Import, old: Manifest | None) -> tuple[TokenizerInfo, bytes | None]:

@@ -1,20 +1,22 @@
 """Keeps a copy of a build in a bucket or another folder: restored first, and saved as it grows."""
 
 import contextlib
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tokenreel.errors import DataError, TokenreelError
+from tokenreel.errors import DataError, MismatchError, TokenreelError
 from tokenreel.store.files import REPAIR
-from tokenreel.store.manifest import File
+from tokenreel.store.manifest import File, Manifest
 from tokenreel.store.records import read_head
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import Folder, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
 from tokenreel.store.tracked import Trust
+from tokenreel.values import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took
 
@@ -34,11 +36,21 @@ class Mirror:
             unused = Cache(root, 0)
             self.trust = Trust(elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file))
 
-    def restore(self) -> None:
-        if self._place and head_of(self._place):
-            copied = copy_dataset(self._place, self._local, wanted=self._is_local)
-            if copied.files and not self._bucket:
-                self._note(f"restored {copied.files:,} files from {self._place}")
+    def restore(self, differences: Callable[[Path, Manifest], list[str]]) -> None:
+        """`differences` looks at a stored dataset's manifest and receipts, before any shard comes."""
+        if not self._place or not (head := head_of(self._place)):
+            return
+        if not self._bucket and not head_of(self._local):
+            with tempfile.TemporaryDirectory(prefix="tokenreel-") as folder:
+                copy_dataset(self._place, Folder(Path(folder)), wanted=_is_small)
+                if found := differences(Path(folder), head.manifest):
+                    raise MismatchError(
+                        f"the store {self._place} was built from something else: {listed(found)}. "
+                        "Use another --store, or --force to replace what it holds."
+                    )
+        copied = copy_dataset(self._place, self._local, wanted=self._is_local)
+        if copied.files and not self._bucket:
+            self._note(f"restored {copied.files:,} files from {self._place}")
 
     def save(self, force: bool = False) -> None:
         if self._place:
@@ -77,4 +89,8 @@ class Mirror:
             thread.join()
 
     def _is_local(self, file: File) -> bool:
-        return not self._bucket or file.path.endswith((".receipt", ".json"))
+        return not self._bucket or _is_small(file)
+
+
+def _is_small(file: File) -> bool:
+    return file.path.endswith((".receipt", ".json"))

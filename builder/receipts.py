@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import xxhash
@@ -17,6 +17,8 @@ from tokenreel.errors import InputError
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import File
 from tokenreel.values import Value
+
+Reread = Literal["none", "touched", "all"]
 
 
 class Reading(Value, frozen=True):
@@ -87,9 +89,9 @@ def remaining(
     inputs: Sequence[Input],
     source: SourceRecipe,
     seed: int,
-    reread: bool = False,
+    reread: Reread = "touched",
 ) -> Remaining:
-    """Check what was read against the inputs now. Only touched files are read, unless `reread`."""
+    """Check what was read against the inputs now. `reread` says which to read again for that."""
     known = {input.path: input for input in inputs} | {input.name: input for input in inputs}
     unread = {input.name: input for input in inputs}
     started, resume, differences = [], Resume(), []
@@ -100,7 +102,8 @@ def remaining(
             differences.append(f"the input {latest.input} was read, and is no longer listed")
             continue
         touched = any((r.size, r.stamp) != (input.size, input.stamp) for r in readings)
-        if (touched or reread) and not _reads_the_same(input, readings, source, seed):
+        again = reread == "all" or (touched and reread == "touched")
+        if again and not _reads_the_same(input, readings, source, seed):
             differences.append(f"the input {input.name} has changed since it was read")
         if not latest.last:
             started, items = [input], sum(reading.items for reading in readings)

@@ -9,7 +9,7 @@ import msgspec
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Blank, Broken
-from tokenreel.builder.receipts import Remaining, remaining
+from tokenreel.builder.receipts import Remaining, Reread, remaining
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.builder.vocabulary import Vocabulary
 from tokenreel.errors import InputError
@@ -47,7 +47,7 @@ def compare(
     recipe: Recipe,
     vocabulary: Vocabulary,
     listing: Listing,
-    reread: bool = False,
+    reread: Reread = "touched",
 ) -> Comparison:
     """A source that has written no document yet is free to change in any way."""
     kept = {name: s for name, s in manifest.sources.items() if s.splits} if manifest else {}

@@ -98,8 +98,10 @@ class _Run:
 
     def until_done(self) -> Report:
         cached = True
+        if self._job.resources.store:
+            self._wait_for_turn()  # refuses a folder that holds something else
         if not self._force or self._recipe.frozen:
-            self._mirror.restore()
+            self._mirror.restore(self._stored_differences)
         while True:
             last, old = self._wait_for_turn()
             listing = self._list(old)
@@ -123,6 +125,14 @@ class _Run:
             self._overtaken = True
         self._mirror.finish()
         return make_report(Snapshot.open(self._root, self._mirror.trust), self._recipe, cached)
+
+    def _stored_differences(self, root: Path, stored: Manifest) -> list[str]:
+        if stored.imported:
+            return ["it was imported"]
+        if not holds_tokens(stored):
+            return []
+        listing = self._list(stored)
+        return compare(root, stored, self._recipe, self._vocabulary, listing, "none").differences
 
     def _workers(self) -> Pool | Cluster:
         workers, scheduler, _ = self._job.resources
@@ -180,9 +190,9 @@ class _Run:
     def _list(self, old: Manifest | None) -> Listing:
         pinned = old.builds[-1].revisions if old else {}
         if not self._listing or not pinned.items() <= self._listing.revisions.items():
-            self._listing = Listing(
-                self._recipe, self._job.base, self._root, self._job.access, pinned
-            )
+            job = self._job
+            outs = [job.out, *filter(None, [job.resources.store])]
+            self._listing = Listing(self._recipe, job.base, outs, job.access, pinned)
             for reason, names in self._listing.passed_over.items():
                 self._note_once(f"passed over {len(names):,} ({reason}): {listed(names, most=5)}")
             if names := self._listing.beside_records:

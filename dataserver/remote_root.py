@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import threading
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from tokenreel.store.tracked import Trust
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.thrashing import thrashing
 from tokenreel.values import NAME, check_name, suggest
+from tokenreel.wire.logs import event
 
 _FRESH_SECONDS = 2  # how long a manifest is used without a look at the bucket
 _locks: dict[str, threading.Lock] = {}
@@ -28,6 +30,10 @@ class RemoteRoot:
         if Bucket(url).list("manifest"):  # also shows at once whether the bucket can be read
             self._top, _, self._only = self._top.rpartition("/")
             check_name(self._only, "dataset")
+        elif not Bucket(url).folders():
+            event("no datasets yet", logging.WARNING, root=url)
+        if limit < 1:
+            raise UsageError("the cache has no room. Give a --cache-size of several shards.")
         self._cache = Cache(folder.absolute() / "files", limit, hash_first)
         self._manifests = folder.absolute() / hashlib.sha256(self._top.encode()).hexdigest()[:16]
         self._manifests.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenreel.builder.access import Access
@@ -45,14 +45,16 @@ class Listing:
     """`inputs[source][split]` is in reading order. `revisions` pins each Hub dataset's commit."""
 
     def __init__(
-        self, recipe: Recipe, base: Path, out: Path, access: Access, pinned: Mapping[str, str]
+        self,
+        recipe: Recipe,
+        base: Path,
+        outs: Sequence[str | Path],
+        access: Access,
+        pinned: Mapping[str, str],
     ) -> None:
-        self._base, self._out, self._access, self._pinned = (
-            base,
-            os.path.realpath(out),
-            access,
-            pinned,
-        )
+        self._base, self._access, self._pinned = base, access, pinned
+        places = (str(out) if "://" in str(out) else os.path.realpath(out) for out in outs)
+        self._outs = tuple(f"{place.rstrip('/')}/" for place in places)  # never read as inputs
         check_places(recipe, base, access)
         self._real: dict[str, str] = {}  # saves resolving each file of a folder already resolved
         self.revisions: dict[str, str] = {}
@@ -91,7 +93,7 @@ class Listing:
         for name, found in list_objects(url):
             if re.search(r"/(\.|_SUCCESS$|_temporary/)", f"/{name[len(fixed) :].lstrip('/')}"):
                 self._pass("hidden", name)
-            else:
+            elif not name.startswith(self._outs):
                 objects[name] = found
         for name, format in self._formats(list(objects), source):
             yield Input(name, name, *objects[name], format)
@@ -165,7 +167,7 @@ class Listing:
     def _walk(self, name: str, split: Split, seen: set[str]) -> Iterator[str]:
         """The files at or under `name`: depth first, by code point."""
         real = self._access.local(self._base / name, name)
-        if real == self._out or real.startswith(f"{self._out}/") or real in seen:
+        if f"{real}/".startswith(self._outs) or real in seen:
             return
         if not os.path.isdir(real):
             yield name

@@ -5,11 +5,12 @@ import io
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from tokenreel.builder.inputs import hub
 from tokenreel.builder.inputs.records import Input
-from tokenreel.errors import InputError, NotFoundError, TokenreelError
-from tokenreel.store.remote.bucket import Bucket, Listed
+from tokenreel.errors import InputError, NotFoundError, TokenreelError, UsageError
+from tokenreel.store.remote.bucket import Bucket, Listed, split_url
 
 # Stores limit requests, not bytes. Blocks start small for the sake of small token budgets.
 _FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
@@ -17,13 +18,14 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
 
 def list_objects(url: str) -> Iterator[tuple[str, Listed]]:
     """The URL of each object that is at, under or matched by a URL, in the order of a folder."""
-    fixed = re.split(r"/[^/]*[*?\[]", url)[0].rstrip("/")
-    pattern = [part for part in url[len(fixed) :].split("/") if part]
-    top, path = _split(fixed)
-    web = url.startswith("http")
-    if not pattern and path and (found := Bucket(top).find(path)):
-        yield fixed, found
+    if (web := url.startswith("http")) and "?" in url:
+        raise UsageError(f"{url} has a query, which is not supported. Download the file first.")
+    top, path = _split(url)
+    if path and not path.endswith("/") and (found := Bucket(top).find(path)):
+        yield url, found
         return
+    fixed = re.split(r"/[^/]*[*?\[]", url)[0].rstrip("/")
+    pattern, path = [part for part in url[len(fixed) :].split("/") if part], split_url(fixed)[1]
     objects = {} if web else Bucket(top).list(path)
     names = {key: key[len(path) :].strip("/").split("/") for key in objects}
     matches = sorted((parts, key) for key, parts in names.items() if _matches(parts, pattern))
@@ -43,9 +45,8 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 
 
 def _split(url: str) -> tuple[str, str]:
-    scheme, _, rest = url.partition("://")
-    host, _, path = rest.partition("/")
-    return f"{scheme}://{host}", path
+    top, path = split_url(url)
+    return top, unquote(path) if url.startswith("http") else path
 
 
 def _fetch(input: Input, start: int, stop: int) -> bytes:

@@ -147,6 +147,8 @@ def test_damage_is_never_copied(s3, tmp_path):
     s3.client.put_object(Bucket="data", Key=key, Body=bytes(8))
     assert f"{key} is damaged" in run("pull", s3.top, tmp_path / "bad", ok=False).stderr
     assert not list((tmp_path / "bad").glob("manifest/*"))
+    run("push", tmp_path / "whole", s3.top, "--force")
+    run("pull", s3.top, tmp_path / "bad")
 
 
 def test_a_copy_in_a_folder_is_updated_but_never_rolled_back_or_replaced(tmp_path):
@@ -180,6 +182,16 @@ def test_a_build_is_restored_from_its_store_before_anything_is_tokenized(s3, tmp
     assert not [p for method, p in s3.seen if method == "PUT" and p.rpartition("/")[2] in done]
     assert build(corpus, tmp_path / "third", on_error="skip", **options).cached
     assert texts_of(tmp_path / "third") == texts
+    with pytest.raises(tokenreel.MismatchError, match=f"the store {s3.top}/data was built from"):
+        build(write_jsonl(tmp_path / "b.jsonl", texts), tmp_path / "fourth", **options)
+    assert not (tmp_path / "fourth").exists()
+
+
+def test_an_output_under_its_inputs_is_not_read_and_any_name_will_do(s3):
+    put(s3, "a[1].jsonl", jsonl(make_texts(9)))
+    assert [build(s3.top, f"{s3.top}/out#1 %41").cached for _ in range(2)] == [False, True]
+    assert f"{s3.prefix}/out#1 %41/shards/default" in {key.rpartition("/")[0] for key in keys(s3)}
+    assert build(f"{s3.top}/a[1].jsonl", f"{s3.top}/out#2").counts["default"]["written"] == 9
 
 
 def test_a_builder_service_writes_into_a_bucket(s3, tmp_path):
@@ -210,7 +222,7 @@ def test_serving_fetches_what_is_needed_within_the_limit(s3, tmp_path, caplog):
     s3.seen.clear()
     flags = "--cache", cache, "--cache-size", limit, "--workers", 2
     with Service("serve", s3.top, *flags, stderr=subprocess.DEVNULL) as server:
-        assert not s3.seen[1:]
+        assert not [path for _, path in s3.seen if "shards" in path]
         in_order = BASE | {"shuffle": "window", "block_rows": 16}
         with Loader("data", server=server.address, **in_order, max_steps=3) as loader:
             list(loader)

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import os
+import shutil
 import struct
 from pathlib import Path
 
@@ -156,11 +157,18 @@ def test_nothing_is_guessed(folder):
 
     nanogpt(folder)
     refused(UsageError, "Give --dtype")
-    refused(InputError, "too large for any vocabulary|whole number", dtype="uint32")
+    refused(InputError, "pairs of small|too large for any vocabulary|whole number", dtype="uint32")
     refused(UsageError, "nowhere in these files", dtype="uint16", eos="999")
     TOKENS.astype("<u4").tofile(folder / "a.bin")
     scan._BLOCK = 1000
-    refused(InputError, "It looks like uint32", dtype="uint16")
+    refused(InputError, "look twice as wide", dtype="uint16")
+    TOKENS.astype("<u8").tofile(folder / "a.bin")
+    refused(InputError, "look twice as wide", dtype="uint32")
+    (TOKENS[:900] % 64).astype("<u2").tofile(folder / "a.bin")
+    refused(InputError, "pairs of small uint16", dtype="uint32")
+    np.save(folder / "c.npy", TOKENS)
+    refused(InputError, "NumPy's header", "c.npy", format="nanogpt")
+    (folder / "c.npy").unlink()
     (TOKENS + 900).astype("<u2").tofile(folder / "a.bin")
     refused(InputError, "has only 261", format="nanogpt", tokenizer="bytes")
     (folder / "val.bin").write_bytes(bytes(8))
@@ -219,6 +227,29 @@ def test_importing_again_adds_files_and_notices_changes(folder):
         imported(folder, "a.bin", **options)
     imported(folder, "b.bin", force=True, **options)
     assert documents(out) == DOCUMENTS[:5]
+
+
+def test_tokens_are_neither_doubled_nor_destroyed(folder, mix):
+    options = nanogpt(folder)
+    out, _ = imported(folder, **options)
+    shutil.copy(folder / "a.bin", folder / "copy.bin")
+    assert "the same tokens as one" in imported(folder, "copy.bin", **options)[1][0]
+    TOKENS[: ENDS[1]].astype("<u2").tofile(folder / "val.bin")
+    with pytest.raises(UsageError, match="may be held out"):
+        imported(folder, "val.bin", **options)
+    (folder / "a.bin").rename(folder / "train.bin")
+    with pytest.raises(DataError, match="If its files have moved"):
+        imported(folder, "train.bin", **options)
+    imported(folder, "train.bin", force=True, **options)
+    imported(folder, "copy.bin", source="other", **options)
+    flags = "--format=nanogpt", "--source=other", "--force", "--out", folder
+    assert "own tokens" in run("export", out, *flags, ok=False).stderr
+    assert documents(out) == DOCUMENTS
+
+    built = shutil.copytree(mix, out.with_name("built"))
+    with pytest.raises(UsageError, match="would be deleted"):
+        imported(folder, next(built.rglob("*.tokens")), name="built", format="nanogpt", force=True)
+    assert "not a folder" in run("import", folder, "--out=s3://data/x", ok=False).stderr
 
 
 def test_a_server_follows_only_where_allowed_and_mixes_widths(folder):

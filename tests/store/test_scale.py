@@ -1,13 +1,12 @@
 """Positions past 2**32, on sparse files."""
 
-import hashlib
-import json
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from tests.support import Service, build, write_jsonl
+from tests.sparse import sparse_dataset
+from tests.support import Service
 from tokenreel import Loader
 
 SHARD = 2**32 + 1000  # tokens
@@ -17,27 +16,11 @@ MARKED = [2**31 - 2, 2**32 - 2, SHARD - 2, SHARD + 2**32 + 2, 3 * SHARD - 4]
 @pytest.fixture(scope="module")
 def huge(tmp_path_factory):
     """Three shards of zeros, with the tokens 1 to 4, 5 to 8 and so on at the marked positions."""
-    top = tmp_path_factory.mktemp("huge")
-    out = top / "root" / "huge"
-    build(write_jsonl(top / "a.jsonl", ["a"]), out)
-    [record] = (out / "manifest").iterdir()
-    manifest = json.loads(record.read_text())
-    [small] = manifest["sources"]["default"]["splits"]["train"]
-    ends = np.array([2**32 - 1, SHARD], "<i8")
-    ends.tofile(out / "ends")
-    shards, arrays = [], []
-    for number in range(3):
-        arrays.append(np.memmap(out / f"tokens{number}", "<u2", "w+", shape=SHARD))
-        files = small["files"] | {
-            "tokens": {"path": f"tokens{number}", "size": 2 * SHARD, "sha256": str(number) * 64},
-            "ends": {"path": "ends", "size": 16, "sha256": hashlib.sha256(ends).hexdigest()},
-        }
-        shards.append({"documents": 2, "tokens": SHARD, "files": files})
+    out = tmp_path_factory.mktemp("huge") / "huge"
+    sparse_dataset(out, 3, SHARD)
+    arrays = [np.memmap(out / f"tokens{number}", "<u2", "r+") for number in range(3)]
     for value, position in enumerate(np.add.outer(MARKED, range(4)).ravel().tolist(), 1):
         arrays[position // SHARD][position % SHARD] = value
-    manifest["sources"]["default"]["splits"]["train"] = shards
-    manifest["builds"][0]["ends"]["default"]["train"] = {"shards": 3, "tokens": 3 * SHARD}
-    record.write_text(json.dumps(manifest))
     return out
 
 

@@ -28,6 +28,8 @@ class DataModule(lightning.LightningDataModule):
             return
         if self.trainer.max_steps <= 0:
             raise UsageError("set the run's length with `max_steps` in Lightning's Trainer.")
+        if self.trainer.limit_train_batches != 1.0:
+            raise UsageError("`limit_train_batches` would cut steps short. Use `max_steps` alone.")
         mesh = getattr(self.trainer.strategy, "device_mesh", None)  # with tensor parallelism
         group = {} if mesh is None else {"group": mesh["data_parallel"]}
         self.loader = Loader(**group | self._arguments)

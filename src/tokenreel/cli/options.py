@@ -15,7 +15,18 @@ if TYPE_CHECKING:
 
 FindSecurity = Callable[[], "Security"]
 
-PATH = click.Path(path_type=Path)
+
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if "://" in str(value):
+            raise UsageError(
+                f"{value} is not a folder or a file. Copy to and from a bucket with `tokenreel "
+                "push` and `tokenreel pull`."
+            )
+        return super().convert(value, param, ctx)
+
+
+PATH = _LocalPath(path_type=Path)
 POSITIVE = click.IntRange(min=1)
 
 workers = option("--workers", type=POSITIVE, help="Processes to use; one a core by default.")

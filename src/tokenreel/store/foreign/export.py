@@ -24,6 +24,11 @@ def export(
     info = snapshot.info
     if info.status != "complete":
         raise MismatchError(f"{snapshot.root} is unfinished ({info.status}). Finish its build.")
+    if format == "megatron" and not info.boundaries:
+        raise UsageError(
+            f"Megatron's index needs the boundaries of documents, and {snapshot.root} has none. "
+            "Import its files again with --eos or --bos, or export as nanogpt."
+        )
     if source:
         snapshot.split(source, "train")
     sources = [source] if source else list(info.sources)
@@ -42,7 +47,7 @@ def export(
             arrays[out / f"{stem}.bin"] = snapshot.split(name, split).array
     if not arrays:
         raise NotFoundError(f"{snapshot.root} has no tokens to export.")
-    own = {Path(shard.tokens.path) for array in arrays.values() for shard in array.shards}
+    own = {Path(file.outside.path) for file in snapshot.manifest.files() if file.outside}
     for path in arrays:
         if path.resolve() in own:
             raise UsageError(f"{path} holds this dataset's own tokens. Use another --out.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.foreign import datatrove, llmc, megatron, nanogpt, olmo
-from tokenreel.store.foreign.base import TokenFile
+from tokenreel.store.foreign.base import TokenFile, head
 from tokenreel.store.manifest import Dtype
 from tokenreel.values import suggest
 
@@ -48,6 +48,8 @@ def read_file(path: Path, format: str | None, dtype: Dtype | None) -> tuple[str,
             raise UsageError(f"cannot tell the format of {path} from its name. Give --format.")
         if detected == "llm.c" != name:
             raise InputError(f"{path} has llm.c's header, which is not tokens. Leave out --format.")
+        if name != "olmo" and head(path, 6) == b"\x93NUMPY":
+            raise InputError(f"{path} has NumPy's header, which is not tokens. Give --format olmo.")
         found: TokenFile = FORMATS[name].read(
             path, dtype or ("uint16" if format == "nanogpt" else None)
         )

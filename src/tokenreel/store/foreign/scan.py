@@ -137,9 +137,13 @@ def _check_marks(file: TokenFile, marks: Marks, lasts: NDArray[Any], firsts: NDA
 
 
 def _check_width(file: TokenFile, sample: NDArray[Any]) -> None:
-    """uint32 read as uint16 gives valid ids, so only its pattern gives it away."""
-    if file.dtype == "uint16" and len(sample) >= 256 and sample[1::2].max() < 4 < sample.max():
-        raise InputError(
-            f"{file.path}, read as uint16, has next to nothing in every second token. It looks "
-            "like uint32; check --dtype."
-        )
+    """The wrong width can give valid ids, and then only their pattern gives it away."""
+    if len(sample) < 256 or file.dtype not in ("uint16", "uint32"):
+        return
+    if sample[1::2].max() < 4 < sample.max():
+        looks = "has next to nothing in every second token, so its tokens look twice as wide"
+    elif sample.max() >= 2**16 and (sample % 2**16).max() < 2**12:
+        looks = "has ids that look like pairs of small uint16"
+    else:
+        return
+    raise InputError(f"{file.path}, read as {file.dtype}, {looks}. Check --dtype.")

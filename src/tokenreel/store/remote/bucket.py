@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from tokenreel.errors import (
     AccessError,
@@ -117,6 +118,8 @@ class Bucket:
             said = " ".join(str(error).partition("Debug source")[0].split())
             if isinstance(error, FileNotFoundError) or "NoSuchBucket" in said:
                 raise NotFoundError(f"there is no {what}. Check the bucket and the path.") from None
+            if "empty path segment" in said:
+                raise UsageError(f"a name at or under {what} has // in it. Rename it.") from None
             denied = exceptions.PermissionDeniedError, exceptions.UnauthenticatedError
             if isinstance(error, denied) or re.search(r"\b40[13] (Forbidden|Unauth)", said):
                 raise AccessError(
@@ -135,7 +138,17 @@ def _store(url: str, process: int) -> Any:
 
     options: Any = {"allow_http": True}  # only if the URL or the endpoint asks for it
     retries: Any = {"max_retries": 8, "retry_timeout": datetime.timedelta(seconds=60)}
-    return store.from_url(url, client_options=options | {"timeout": "300s"}, retry_config=retries)
+    top, path = split_url(url)
+    return store.from_url(
+        f"{top}/{quote(path)}", client_options=options | {"timeout": "300s"}, retry_config=retries
+    )
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket or host, and the path in it."""
+    scheme, _, rest = url.partition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}", path
 
 
 def _listed(meta: Any) -> Listed:

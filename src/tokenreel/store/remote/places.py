@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenreel.errors import DataError, NotFoundError
-from tokenreel.store.files import damaged, read_blocks, replacing, sync
+from tokenreel.store.files import read_blocks, replacing, sync
 from tokenreel.store.manifest import File
 from tokenreel.store.records import Head, read_head, record_numbers
 from tokenreel.store.remote.bucket import Bucket, Listed
@@ -76,7 +76,8 @@ def checked_blocks(place: Place, file: File) -> Iterator[bytes]:
     except NotFoundError:
         raise DataError(f"{place}/{file.path} is missing. Push the dataset again.") from None
     if read.hexdigest() != file.sha256:
-        raise damaged(file.outside.path if file.outside else f"{place}/{file.path}")
+        path = file.outside.path if file.outside else f"{place}/{file.path}"
+        raise DataError(f"{path} is damaged: its sha256 is wrong. Push a good copy with --force.")
 
 
 def head_of(place: Place) -> Head | None:

@@ -54,7 +54,7 @@ def copy_dataset(
     missing = {
         file.path: file
         for file in filter(wanted, head.manifest.files())
-        if file.path not in present or present[file.path].size != file.size
+        if force or file.path not in present or present[file.path].size != file.size
     }
     _each(
         lambda f: target.write(f.path, checked_blocks(source, f), f.size), missing.values(), threads

@@ -1,0 +1,38 @@
+"""Peers' builds, each run in its own environment: builders.py NAME TOKENIZER OUT INPUT..."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def gigatoken(tokenizer, out, inputs):
+    """Its file API, and then a write of tokens and lengths. It adds no EOS, and hashes nothing."""
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    encoded = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource(inputs))
+    tokens, lengths = awkward.flatten(encoded).to_numpy(), awkward.num(encoded).to_numpy()
+    for name, array in (("tokens", tokens.astype(np.uint16)), ("lengths", lengths)):
+        with (out / name).open("wb") as file:
+            array.tofile(file)
+            os.fsync(file.fileno())
+
+
+def datatrove(tokenizer, out, inputs):
+    """One task, whose tokenizer uses every core; it is spared its shuffle."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    reader = JsonlReader(str(Path(inputs[0]).parent), glob_pattern="*.jsonl")
+    writer = DocumentTokenizer(
+        str(out), tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
+    )
+    LocalPipelineExecutor([reader, writer], logging_dir=str(out / "logs")).run()
+
+
+if __name__ == "__main__":
+    name, tokenizer, out, *inputs = sys.argv[1:]
+    Path(out).mkdir()
+    globals()[name](f"{tokenizer}/tokenizer.json", Path(out), inputs)
