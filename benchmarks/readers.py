@@ -19,8 +19,8 @@ _WARM_UP = 0.25  # of the time: what was read ahead meanwhile must not count
 
 
 def as_batch(ids):
-    ids = np.asarray(ids).astype(np.int64)
-    return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(ids.copy())}
+    """Widened twice, as tokenreel does: a copy of 128 KiB is far slower on some processors."""
+    return {key: torch.from_numpy(ids.astype(np.int64)) for key in ("input_ids", "labels")}
 
 
 def rows_of(flat):
@@ -61,7 +61,7 @@ def litdata(flat, rows):
     loader = TokensLoader(block_size=SEQ_LEN)
     dataset = StreamingDataset(str(folder), item_loader=loader, shuffle=True, drop_last=True)
     while True:
-        items = iter(dataset)
+        items = (item for item in dataset)  # its own iterator starts again when asked for one
         while len(some := list(itertools.islice(items, rows))) == rows:
             yield as_batch(np.stack(some))
 

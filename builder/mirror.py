@@ -37,7 +37,7 @@ class Mirror:
             self.trust = Trust(elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file))
 
     def restore(self, differences: Callable[[Path, Manifest], list[str]]) -> None:
-        """`differences` looks at a stored dataset's manifest and receipts, before any shard comes."""
+        """`differences` sees a stored dataset's manifest and receipts, before any shard comes."""
         if not self._place or not (head := head_of(self._place)):
             return
         if not self._bucket and not head_of(self._local):

@@ -31,7 +31,7 @@ def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchRespo
             "part with `rank` and `world_size`, or use StreamBatches."
         )
     plan = resolve(catalog, request.dataset, settings)
-    chunk = next(stream(catalog, Request(request.dataset, plan, cursor, share), 0), None)
+    chunk = next(stream(catalog, Request(request.dataset, plan, cursor, share), lambda: 0), None)
     if chunk is None:
         raise UsageError("the run has ended at this cursor. Use an earlier one.")
     if isinstance(chunk, Waiting):

@@ -20,19 +20,21 @@ from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError
 from tokenreel.store.mappings import keep_freed_memory
 from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.chunks import POLL_SECONDS, Request, stream
+from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream
 from tokenreel.stream.forecast import epoch_rows
 from tokenreel.stream.selection import Selector
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
+from tokenreel.wire.batches import encode_chunk
 from tokenreel.wire.board import Board
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
 
-# A message has a large fixed cost, but each stream holds a few, so a busy server halves them.
-_MESSAGE_BYTES, _MANY_STREAMS = 2**20, 32
+# A message has a large fixed cost, but each stream holds a few, so streams share a budget. The
+# usual size is for clients that have gRPC's default limit.
+_USUAL_BYTES, _LEAST_BYTES, _MOST_BYTES, _ALL_BYTES = 2**20, 2**19, 2**22, 2**27
 # Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
 # indexing, so it has threads of its own and never holds up the streams that are under way.
 _READING_THREADS, _STARTING_THREADS = 4, 64
@@ -120,13 +122,16 @@ class DataService:
         return await asyncio.to_thread(reply)
 
     async def StreamBatches(self, request: pb.StreamBatchesRequest, context: Any) -> None:
-        def each_reply() -> Iterator[pb.StreamBatchesResponse]:
+        def size() -> int:
+            fair = max(_ALL_BYTES // max(len(self._streams), 1), _LEAST_BYTES)
+            return min(request.message_bytes or _USUAL_BYTES, _MOST_BYTES, fair)
+
+        def each_reply() -> Iterator[tuple[Chunk | Waiting, bytes]]:
             plan = messages.read_plan(request.plan)
             wanted = Request(request.dataset, plan, cursor, share, _max_steps(request))
-            yield from map(messages.chunk_message, stream(self._catalog, wanted, size))
+            yield from ((item, encode_chunk(item)) for item in stream(self._catalog, wanted, size))
 
         check_name(request.dataset, "dataset")
-        size = _MESSAGE_BYTES // (1 if len(self._streams) < _MANY_STREAMS else 2)
         cursor, share = start_of(request, request.plan.settings.seed)
         described = pb.Stream(
             run=request.run[:64],
@@ -143,16 +148,13 @@ class DataService:
                 started, said = time.monotonic(), described.waiting
                 if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
                     return
-                meter.sending(reply, time.monotonic() - started)
-                if (
-                    not reply.waiting
-                    or reply.waiting != said
-                    or started > sent_at + _REMINDER_SECONDS
-                ):
+                meter.sending(reply[0], time.monotonic() - started)
+                waiting = described.waiting
+                if not waiting or waiting != said or started > sent_at + _REMINDER_SECONDS:
                     sent_at = started
-                    await context.write(reply)  # waits for a slow client, and holds nobody else up
-                threads = None if reply.waiting else self._reading[request.dataset]
-                if reply.waiting:
+                    await context.write(reply[1])  # waits for a slow client, and holds up no other
+                threads = None if waiting else self._reading[request.dataset]
+                if waiting:
                     await asyncio.sleep(POLL_SECONDS)
 
     async def GetBatch(self, request: pb.GetBatchRequest, context: Any) -> pb.GetBatchResponse:

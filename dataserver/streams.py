@@ -8,6 +8,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from tokenreel.stream.chunks import Chunk, Waiting
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event
@@ -37,19 +38,19 @@ class Meter:
         self._opened = self._last = time.monotonic()
         self._recent = 0.0  # tokens, each fading with its age
 
-    def sending(self, reply: pb.StreamBatchesResponse, seconds: float) -> None:
+    def sending(self, chunk: Chunk | Waiting, seconds: float) -> None:
         stream = self.stream
-        stream.waiting = reply.waiting
-        if reply.waiting:
+        if isinstance(chunk, Waiting):
+            stream.waiting = chunk.reason
             return
-        now, tokens = time.monotonic(), sum(reply.lengths)
+        now, tokens, stream.waiting = time.monotonic(), len(chunk.tokens), ""
         self._recent, self._last = self._faded(now) + tokens, now
         self.tokens += tokens
-        stream.steps_per_message = len(reply.step_rows)
-        stream.step = reply.first_step + stream.steps_per_message
-        stream.cursor.epoch, stream.cursor.offset = reply.epochs[-1], reply.offsets[-1]
+        stream.steps_per_message = len(chunk.step_rows)
+        stream.step = chunk.first_step + stream.steps_per_message
+        _, stream.cursor.epoch, stream.cursor.offset = chunk.cursors[-1]
         _tokens.labels(stream.dataset).inc(tokens)
-        _bytes.labels(stream.dataset).inc(tokens * reply.token_size)
+        _bytes.labels(stream.dataset).inc(chunk.tokens.nbytes)
         _read_seconds.observe(seconds)
 
     def described(self) -> bytes:

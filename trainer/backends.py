@@ -19,7 +19,7 @@ from tokenreel.stream.settings import Settings
 from tokenreel.values import Value
 
 # Large, so that the reading thread seldom takes the interpreter from the training loop.
-_CHUNK_BYTES = 2**23
+CHUNK_BYTES = 2**22
 
 
 class Stop(threading.Event):
@@ -84,7 +84,7 @@ class Embedded:
         return resolve(self._catalog, self._dataset, basis)
 
     def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
-        for item in stream(self._catalog, request, _CHUNK_BYTES):
+        for item in stream(self._catalog, request, lambda: CHUNK_BYTES):
             yield item
             if isinstance(item, Waiting):
                 stop.wait(POLL_SECONDS)

@@ -52,7 +52,13 @@ def batches(
     """Each micro-batch, with the cursor to save once it has been handed over."""
     settings, tokens = plan.settings, chunk.tokens
     starts, names = starts_of(chunk.lengths).tolist(), _names(plan, chunk.sources)
-    breaks, step_stop = chunk.breaks, 0
+    breaks, blanks, ids, cursors, step_stop = (
+        chunk.breaks,
+        chunk.blanks,
+        chunk.ids,
+        chunk.cursors,
+        0,
+    )
     for index, rows in enumerate(chunk.step_rows):
         stop, step_stop = step_stop, step_stop + rows
         for number in range(1, per_step + 1):
@@ -60,22 +66,29 @@ def batches(
             low, high, lengths = starts[first], starts[stop], chunk.lengths[first:stop]
             if settings.document_mask:
                 breaks = chunk.breaks[slice(*chunk.breaks.searchsorted([low, high]))] - low
-            own, blanks = tokens[low:high], stretches_in(chunk.blanks, low, high)
+            if len(chunk.blanks):
+                blanks = stretches_in(chunk.blanks, low, high)
+            own, ends_step = tokens[low:high], number == per_step
             inputs, loss_tokens = collate(own, lengths, breaks, blanks, settings)
-            batch = Batch(
-                zip(inputs, map(convert, inputs.values()), strict=True) if convert else inputs
-            )
-            batch.step, batch.cursor = chunk.first_step + index, chunk.cursors[index]
-            batch.ends_step, batch.loss_tokens = number == per_step, loss_tokens
-            batch._rows = own, lengths, blanks
-            batch.sources = names[first:stop] or [None]
-            batch.row_ids = _part(chunk.ids, first, stop, -1)
-            batch.lengths = lengths if first < stop else np.array([0])
+            batch = Batch(inputs)
+            if convert:
+                for key, value in inputs.items():
+                    batch[key] = value if type(value) is int else convert(value)
+            batch.__dict__ = {  # one assignment is quicker than eight
+                "step": chunk.first_step + index,
+                "cursor": cursors[index],
+                "ends_step": ends_step,
+                "loss_tokens": loss_tokens,
+                "sources": names[first:stop] or [None],
+                "row_ids": ids[first:stop] if first < stop else np.array([-1]),
+                "lengths": lengths if first < stop else np.array([0]),
+                "_rows": (own, lengths, blanks),
+            }
             if settings.layout == "documents":
                 batch.documents = _part(chunk.documents, first, stop, -1)
                 batch.window_starts = _part(chunk.window_starts, first, stop, 0)
                 batch.crop_offsets = _part(chunk.crop_offsets, first, stop, 0)
-            yield batch, chunk.cursors[index + batch.ends_step]
+            yield batch, cursors[index + ends_step]
 
 
 def moved(batch: Batch, device: Any) -> Batch:
@@ -86,7 +99,11 @@ def moved(batch: Batch, device: Any) -> Batch:
 
 def _names(plan: Plan, sources: Ints) -> list[str | None]:
     pins = plan.pins
-    return [pins[source].name for source in sources.tolist()]
+    return (
+        [pins[0].name] * len(sources)
+        if len(pins) == 1
+        else [pins[s].name for s in sources.tolist()]
+    )
 
 
 def _part(values: Ints, first: int, stop: int, filler: int) -> Ints:
@@ -107,14 +124,12 @@ def converter(device: Any) -> Convert | None:
         raise UsageError(
             f"cannot use device {device!r} ({reason}). Try 'cpu' or 'numpy'."
         ) from None
-    on_cpu, pinned = target.type == "cpu", target.type == "cuda"
+    if target.type == "cpu":
+        return torch.from_numpy
+    pinned = target.type == "cuda"
 
     def convert(value: Any) -> Any:
-        if isinstance(value, int):
-            return value
         tensor = torch.from_numpy(value)
-        if on_cpu:
-            return tensor
         # Each batch has its own pinned memory, which torch reuses only after the copy is done.
         return (tensor.pin_memory() if pinned else tensor).to(target, non_blocking=pinned)
 

@@ -9,7 +9,7 @@ from tokenreel.stream.chunks import Chunk, Request, Waiting
 from tokenreel.trainer.backends import Backend, Stop
 
 _MOST_CHUNKS = 8
-_MOST_BYTES = 32 * 2**20
+_MOST_BYTES = 16 * 2**20
 
 
 class Stale(Exception):

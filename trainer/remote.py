@@ -16,16 +16,26 @@ from tokenreel.stream.chunks import Chunk, Request, Waiting
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends import Stop, same_tokenizer
+from tokenreel.trainer.backends import CHUNK_BYTES, Stop, same_tokenizer
 from tokenreel.trainer.ranks import job_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import Value, digest
 from tokenreel.wire import messages
-from tokenreel.wire.replicas import Failure, Replicas, pauses
+from tokenreel.wire.batches import decode_chunk
+from tokenreel.wire.replicas import Failure, Replica, Replicas, pauses
 from tokenreel.wire.security import Security
 
 _PATIENCE = 4  # seconds of waiting for a build on one replica
+
+
+class _Stub(DataServiceStub):
+    def __init__(self, channel: grpc.Channel) -> None:
+        super().__init__(channel)
+        method = f"/{pb.DESCRIPTOR.services_by_name['DataService'].full_name}/StreamBatches"
+        self.StreamBytes: Any = channel.unary_stream(
+            method, pb.StreamBatchesRequest.SerializeToString
+        )
 
 
 class Remote:
@@ -38,7 +48,7 @@ class Remote:
         timeout: float,
     ) -> None:
         self._dataset, self._timeout, self._warns = dataset, timeout, rank == 0
-        self._replicas = Replicas(servers, DataServiceStub, security, rank)
+        self._replicas = Replicas(servers, _Stub, security, rank)
         self._plans: dict[str, pb.Plan] = {}  # each with the latest pins that it has read from
 
     def exists(self) -> bool:
@@ -104,48 +114,57 @@ class Remote:
         message = pb.StreamBatchesRequest(
             dataset=self._dataset,
             max_steps=request.max_steps,
+            message_bytes=CHUNK_BYTES,
             run=digest([job_name(request.share), self._dataset, request.plan])[:8],
             **request.share._asdict(),
         )
-        cursor, wait = request.cursor, pauses()
+        message.cursor.CopyFrom(messages.cursor_message(request.cursor))
+        wait = pauses()
         while not stop.is_set():
             replicas, waiting = self._replicas.in_turn(), ""
             failures: list[Failure] = []
             for replica in replicas:
-                message.plan.CopyFrom(plan)
-                message.cursor.CopyFrom(messages.cursor_message(cursor))
-                call = self._replicas.stub(replica).StreamBatches(
-                    message, metadata=self._replicas.metadata
-                )
-                stop.interrupt = call.cancel
+                served = time.monotonic()
                 try:
-                    answered = time.monotonic()
-                    for reply in () if stop.is_set() else call:
-                        if reply.pins:
-                            del plan.pins[:]
-                            plan.pins.extend(reply.pins)
+                    for item in self._read(replica, message, plan, stop):
                         while failures:
                             self._replicas.pass_over(failures.pop())
-                        if isinstance(item := messages.read_chunk(reply), Chunk):
-                            cursor, wait = item.cursors[-1], pauses()
+                        if isinstance(item, Chunk):
                             self._replicas.succeeded(replica)
-                        elif len(replicas) > 1 and time.monotonic() > answered + _PATIENCE:
+                            wait = pauses()
+                        elif len(replicas) > 1 and time.monotonic() > served + _PATIENCE:
                             waiting = item.reason  # another's copy of the build may be further on
                             break
                         yield item
-                        answered = time.monotonic() if isinstance(item, Chunk) else answered
+                        served = time.monotonic() if isinstance(item, Chunk) else served
                     else:
                         return
                 except grpc.RpcError as error:
                     if stop.is_set():
                         return
                     failures.append(self._replicas.failed(replica, error))
-                finally:
-                    call.cancel()
             if len(failures) == len(replicas):
                 waiting = self._replicas.conclude(failures)
             yield Waiting(waiting or failures[0].reason)
             stop.wait(next(wait))
+
+    def _read(
+        self, replica: Replica, request: pb.StreamBatchesRequest, plan: pb.Plan, stop: Stop
+    ) -> Iterator[Chunk | Waiting]:
+        """One call. It keeps the request's cursor, and the plan's pins, ready for the next."""
+        request.plan.CopyFrom(plan)
+        call = self._replicas.stub(replica).StreamBytes(request, metadata=self._replicas.metadata)
+        stop.interrupt = call.cancel
+        try:
+            for item, reply in map(decode_chunk, () if stop.is_set() else call):
+                if reply.pins:
+                    del plan.pins[:]
+                    plan.pins.extend(reply.pins)
+                if isinstance(item, Chunk):
+                    _, request.cursor.epoch, request.cursor.offset = item.cursors[-1]
+                yield item
+        finally:
+            call.cancel()
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None

@@ -32,12 +32,12 @@ class Epochs:
         passed, offset = divmod(position - self._starts[i], self._lengths[i])
         return self._numbers[i] + passed, offset
 
-    def numbers(self, positions: Ints) -> Ints:
-        """The epoch of each position."""
+    def places(self, positions: Ints) -> tuple[Ints, Ints]:
+        """`place` for many positions."""
         table = np.array([self._starts, self._numbers, self._lengths])
         starts, numbers, lengths = table[:, table[0].searchsorted(positions, "right") - 1]
-        found: Ints = numbers + (positions - starts) // lengths
-        return found
+        passed, offsets = np.divmod(positions - starts, lengths)
+        return numbers + passed, offsets
 
     def next_change(self, position: int) -> int:
         """Where the first epoch of another length may start."""

@@ -2,7 +2,8 @@
 
 import bisect
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ class Cursor(NamedTuple):
     seed: int
     epoch: int
     offset: int
+
+
+def cursors_of(seed: int, epochs: Iterable[int], offsets: Iterable[int]) -> Iterator[Cursor]:
+    """Many at once, without a Python call for each."""
+    fields = zip(itertools.repeat(seed), epochs, offsets)
+    return map(tuple.__new__, itertools.repeat(Cursor), fields)
 
 
 class Resize(NamedTuple):
@@ -173,9 +180,9 @@ class Timeline:
 
     def cursors(self, seed: int, steps: range) -> list[Cursor]:
         """Where each of these steps starts, and then where the run goes on."""
-        place, starts = self.epochs.place, self.spans(steps)[0].tolist()
+        epochs, offsets = self.epochs.places(self.spans(steps)[0])
         following = self.cursor(seed, self.unskipped(steps.stop))
-        return [*(Cursor(seed, *place(start)) for start in starts), following]
+        return [*cursors_of(seed, epochs.tolist(), offsets.tolist()), following]
 
     def step_at(self, cursor: Cursor) -> int:
         """The step that starts at a cursor. Either end of an epoch names the next step to start."""

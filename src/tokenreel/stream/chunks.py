@@ -1,6 +1,6 @@
 """Reads the tokens of selected rows, several steps at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ _CHUNKS_AHEAD = 8  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
 _SELECTION_ROWS = 8192
+
+
+Size = Callable[[], int]  # asked again as the stream goes on
 
 
 class Chunk(NamedTuple):
@@ -73,7 +76,7 @@ def check_share(settings: Settings, batch_size: int, share: Share) -> None:
         )
 
 
-def stream(catalog: Catalog, request: Request, chunk_bytes: int) -> Iterator[Chunk | Waiting]:
+def stream(catalog: Catalog, request: Request, chunk_bytes: Size) -> Iterator[Chunk | Waiting]:
     """Every step from the cursor on, across epochs. The first chunk is one step, to come soon."""
     dataset, plan, cursor, share, max_steps = request
     while True:
@@ -112,7 +115,7 @@ def _progress(selector: Selector) -> str:
 
 
 def chunks(
-    selector: Selector, seed: int, steps: range, share: Share, chunk_bytes: int
+    selector: Selector, seed: int, steps: range, share: Share, chunk_bytes: Size
 ) -> Iterator[Chunk]:
     """No chunk crosses a skip or a change of batch size."""
     temperature = Temperature()
@@ -130,17 +133,18 @@ def chunks(
 
 
 def _blocks(
-    selector: Selector, steps: range, share: Share, chunk_bytes: int
+    selector: Selector, steps: range, share: Share, chunk_bytes: Size
 ) -> Iterator[tuple[range, int]]:
     """The steps to select at a time, which grow in number, and how many go in a chunk."""
     timeline, count = selector.ordering.timeline, 1
     for run in timeline.delivered(steps):
         rows = -(-timeline.batch_size(run.start) // share.world_size)
         step_bytes = rows * selector.plan.settings.width * selector.array.dtype.itemsize
-        per_chunk = min(max(chunk_bytes // step_bytes, 1), _CHUNK_STEPS)
-        ahead = max(_SELECTION_ROWS, chunk_bytes // 256) // (per_chunk * rows)
-        most = per_chunk * min(max(ahead, 1), 64)
         while run:
+            size = chunk_bytes()
+            per_chunk = min(max(size // step_bytes, 1), _CHUNK_STEPS)
+            ahead = max(_SELECTION_ROWS, size // 256) // (per_chunk * rows)
+            most = per_chunk * min(max(ahead, 1), 64)
             yield run[: min(count, most)], per_chunk
             run, count = run[min(count, most) :], min(max(count * 4, per_chunk), most)
 

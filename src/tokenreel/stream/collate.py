@@ -1,11 +1,13 @@
 """Turns rows of narrow tokens into a model's inputs. Every array returned is newly allocated."""
 
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.array import Ints, starts_of
+from tokenreel.store.array import Ints
 from tokenreel.stream.quarantine import fill
 from tokenreel.stream.settings import Settings
 
@@ -35,50 +37,60 @@ def collate(
 
 
 def _shaped(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Settings) -> Collated:
+    """Whole arrays are written once. What is done for each row is done in plain Python, since a
+    numpy call on a few dozen numbers costs more.
+    """
     shift, rows = int(settings.shift), len(lengths)
-    target_key = "targets" if shift else "labels"
     if settings.layout == "packed" and rows and not settings.document_mask:
-        grid = tokens.reshape(rows, -1)
-        input_ids = (grid[:, :-1] if shift else grid).astype(np.int64)
-        targets = grid[:, 1:].astype(np.int64) if shift else input_ids.copy()
-        return Collated({"input_ids": input_ids, target_key: targets}, tokens.size - rows)
+        return Collated(_widened(tokens.reshape(rows, -1), shift), tokens.size - rows)
 
-    visible = input_lengths(lengths, settings)
-    width = int(padded_width(visible.max(), settings))
-    input_ids, targets = _padded(tokens, lengths, visible, width, settings)
-    inputs = {"input_ids": input_ids, target_key: targets}
+    sizes = lengths.tolist() or [0]
+    # A filler has two tokens to attend to: none would give NaN.
+    visible = [max(size - shift, 1) for size in sizes] if rows else [min(2, settings.seq_len)]
+    width = int(padded_width(max(visible), settings))
+    short = [row for row, size in enumerate(sizes) if size < width + shift]
+    starts = [0, *itertools.accumulate(sizes)]
+    inputs = _widened(_grid(tokens, starts, short, width + shift), shift)
+    input_ids, targets = inputs.values()
+    for row in short:
+        input_ids[row, min(visible[row], sizes[row]) :] = settings.pad_id
+        targets[row, max(sizes[row] - shift, 0) :] = IGNORED
     if not settings.document_mask:
         if settings.layout != "packed":
-            inputs["attention_mask"] = (np.arange(width) < visible[:, None]).astype(np.int64)
+            mask = inputs["attention_mask"] = np.ones_like(input_ids)
+            for row in short:
+                mask[row, visible[row] :] = 0
         return Collated(inputs, tokens.size - rows)
 
-    row_starts = starts_of(lengths)
-    row = row_starts.searchsorted(breaks, "right") - 1
-    column = breaks - row_starts[row]
-    targets[row[column >= shift], column[column >= shift] - shift] = IGNORED
-    row, column = row[column < visible[row]], column[column < visible[row]]
+    # Each segment's start in the inputs. A row's padding is a segment of its own.
+    offsets = [0, *itertools.accumulate(visible if settings.flatten else [width] * len(sizes))]
+    found, row = {*offsets, *(offsets[row] + visible[row] for row in short)}, 0
+    for start in breaks.tolist():
+        while start >= starts[row + 1]:
+            row += 1
+        if (column := start - starts[row]) >= shift:
+            targets[row, column - shift] = IGNORED
+        if column < visible[row]:
+            found.add(offsets[row] + column)
+    edges = sorted(found)
     if settings.flatten:
-        real = np.arange(width) < visible[:, None]
-        inputs = {key: array[real][None] for key, array in inputs.items()}
-        offsets = starts_of(visible)
-        edges = np.union1d(offsets, offsets[row] + column)
-    else:
-        offsets = np.arange(len(visible) + 1) * width
-        padding = offsets[:-1] + visible  # a segment of its own
-        edges = np.unique(np.concatenate([offsets, offsets[row] + column, padding]))
-    sizes = np.diff(edges)
-    positions = np.arange(edges[-1]) - np.repeat(edges[:-1], sizes)
+        inputs = {
+            key: np.concatenate([line[:size] for line, size in zip(array, visible, strict=True)])[
+                None
+            ]
+            for key, array in inputs.items()
+        }
+    segments, ramp = list(map(operator.sub, edges[1:], edges)), np.arange(width)
+    positions = np.concatenate([ramp[:size] for size in segments])
     inputs["position_ids"] = positions.reshape(inputs["input_ids"].shape)
     if settings.flatten:
-        inputs |= {f"cu_seq_lens_{side}": edges.astype(np.int32) for side in "qk"}
-        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], int(sizes.max()))  # type: ignore[arg-type]
+        inputs |= {f"cu_seq_lens_{side}": np.array(edges, np.int32) for side in "qk"}
+        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], max(segments))
     return Collated(inputs, tokens.size - len(breaks))
 
 
 def input_lengths(lengths: Ints, settings: Settings) -> Ints:
-    """How much of each row a model attends to. A filler has two tokens: none would give NaN."""
-    if not len(lengths):
-        return np.array([min(2, settings.seq_len)])
+    """How much of each row a model attends to."""
     return np.maximum(lengths - settings.shift, 1)
 
 
@@ -88,18 +100,20 @@ def padded_width(longest: Any, settings: Settings) -> Any:
     return np.minimum(-(-longest // multiple) * multiple, settings.seq_len)
 
 
-def _padded(
-    tokens: NDArray[Any], lengths: Ints, visible: Ints, width: int, settings: Settings
-) -> tuple[Ints, Ints]:
-    shift = int(settings.shift)
-    if tokens.size == len(visible) * (width + shift):
-        grid = tokens.reshape(len(visible), -1)
-        return grid[:, :width].astype(np.int64), grid[:, shift:].astype(np.int64)
-    input_ids = np.full((len(visible), width), settings.pad_id, np.int64)
-    targets = np.full_like(input_ids, IGNORED)
-    start = 0
-    for row, (length, seen) in enumerate(zip(lengths.tolist(), visible.tolist(), strict=False)):
-        input_ids[row, :seen] = tokens[start : start + seen]
-        targets[row, : length - shift] = tokens[start + shift : start + length]
-        start += length
-    return input_ids, targets
+def _widened(grid: NDArray[Any], shift: int) -> dict[str, Any]:
+    """Widening twice beats a copy, which on some processors takes ten times as long."""
+    if shift:
+        return {"input_ids": grid[:, :-1].astype(np.int64), "targets": grid[:, 1:].astype(np.int64)}
+    return {"input_ids": grid.astype(np.int64), "labels": grid.astype(np.int64)}
+
+
+def _grid(tokens: NDArray[Any], starts: list[int], short: list[int], width: int) -> NDArray[Any]:
+    """The rows, with zeros after the `short` ones."""
+    if short:
+        parts: list[NDArray[Any]] = []
+        done, zeros = 0, np.zeros(width, tokens.dtype)
+        for row in short:
+            parts += tokens[done : starts[row + 1]], zeros[starts[row + 1] - starts[row] :]
+            done = starts[row + 1]
+        tokens = np.concatenate([*parts, tokens[done:]])
+    return tokens.reshape(-1, width)

@@ -55,7 +55,9 @@ def digest_steps(selector: Selector, query: DigestQuery) -> Digest:
     first = min(timeline.unskipped(steps.start), steps.stop)
     some, total = range(first, steps.stop)[: max(_TOKENS_A_CALL // cost, 1)], 0
     for part in range(parts):
-        for chunk in chunks(selector, settings.seed, some, Share(part, parts), _CHUNK_BYTES):
+        for chunk in chunks(
+            selector, settings.seed, some, Share(part, parts), lambda: _CHUNK_BYTES
+        ):
             total += sum(
                 digest_rows(chunk.first_step + i, *chunk.part(first, stop))
                 for i, (first, stop) in enumerate(itertools.pairwise(starts_of(chunk.step_rows)))

@@ -125,7 +125,7 @@ class Selector:
         sources, ids = self.ordering.rows(seed, positions)
         spans, crops = self._cut(sources, ids), np.zeros_like(ids)
         if most := self.plan.settings.crop:
-            epochs = self.ordering.timeline.epochs.numbers(positions)
+            epochs, _ = self.ordering.timeline.epochs.places(positions)
             keys = derive(derive(self.ordering.source_keys(seed, "crop")[sources], epochs), ids)
             choices = np.clip(spans.lengths - 2, 0, most) + 1  # one pair is always left
             crops = (keys % as_keys(choices)).astype(np.int64)

@@ -816,6 +816,7 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     MAX_STEPS_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
+    MESSAGE_BYTES_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     rank: builtins.int
     """Of a step's n rows, rank r of W gets [n * r / W, n * (r + 1) / W)."""
@@ -825,6 +826,8 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     """The stream ends before the step of this number."""
     run: builtins.str
     """A label that the ranks of one run share, for ListStreams."""
+    message_bytes: builtins.int
+    """The most token bytes in a message, unless one step has more; 1 MiB if unset. Larger is faster."""
     @property
     def plan(self) -> global___Plan: ...
     @property
@@ -839,17 +842,18 @@ class StreamBatchesRequest(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         max_steps: builtins.int | None = ...,
         run: builtins.str = ...,
+        message_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "max_steps", b"max_steps", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "dataset", b"dataset", "max_steps", b"max_steps", "plan", b"plan", "rank", b"rank", "run", b"run", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_steps", b"_max_steps", "cursor", b"cursor", "dataset", b"dataset", "max_steps", b"max_steps", "message_bytes", b"message_bytes", "plan", b"plan", "rank", b"rank", "run", b"run", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_steps", b"_max_steps"]) -> typing.Literal["max_steps"] | None: ...
 
 global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps of one batch size, up to about 1 MiB at a time. The first
-    message has one step. Skipped steps fall between messages.
+    """One rank's rows for consecutive steps of one batch size. The first message has one step.
+    Skipped steps fall between messages.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1577,7 +1581,7 @@ global___ListStreamsResponse = ListStreamsResponse
 
 @typing.final
 class Stream(google.protobuf.message.Message):
-    """One rank's stream. Sending runs ahead of training by up to about 16 MiB."""
+    """One rank's stream. Sending runs ahead of training by up to about 40 MiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

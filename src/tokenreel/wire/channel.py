@@ -20,7 +20,7 @@ CLIENT_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
     # A fixed window, so that every rank's stream runs ahead of it by the same amount.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 * 2**20),
+    ("grpc.http2.lookahead_bytes", 12 * 2**20),
     ("grpc.http2.max_frame_size", 2**20),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback

@@ -57,7 +57,13 @@ class Guard(grpc.aio.ServerInterceptor):
         wrapped = (
             {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
         )
-        return handler._replace(**wrapped, request_deserializer=None)
+
+        def serialized(reply: Any) -> Any:
+            return reply if isinstance(reply, bytes) else handler.response_serializer(reply)
+
+        return handler._replace(
+            **wrapped, request_deserializer=None, response_serializer=serialized
+        )
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,6 @@ from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.chunks import Chunk, Waiting
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import (
     MAX_LISTED_ROWS,
@@ -26,8 +25,6 @@ from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import Value, convert, plain
 
 V = TypeVar("V", bound=Value)
-
-_ROW_ARRAYS = [name for name, kind in Chunk.__annotations__.items() if kind is Ints]
 
 
 def fields_of(value: Any) -> Any:
@@ -124,37 +121,6 @@ def read_info(message: pb.Dataset) -> Info:
     fields = fields_of(message)
     sources = {name: source.get("splits", {}) for name, source in fields.get("sources", {}).items()}
     return convert(fields | {"sources": sources}, Info, "the server's reply")
-
-
-def chunk_message(chunk: Chunk | Waiting) -> pb.StreamBatchesResponse:
-    if isinstance(chunk, Waiting):
-        return pb.StreamBatchesResponse(waiting=chunk.reason)
-    seeds, epochs, offsets = zip(*chunk.cursors, strict=True)
-    return pb.StreamBatchesResponse(
-        first_step=chunk.first_step,
-        seed=seeds[0],
-        epochs=epochs,
-        offsets=offsets,
-        step_rows=chunk.step_rows,
-        tokens=chunk.tokens.tobytes(),
-        token_size=chunk.tokens.itemsize,
-        pins=plain(chunk.pins),
-        **{name: getattr(chunk, name).tolist() for name in _ROW_ARRAYS},
-    )
-
-
-def read_chunk(message: pb.StreamBatchesResponse) -> Chunk | Waiting:
-    if message.waiting:
-        return Waiting(message.waiting)
-    seed, places = message.seed, zip(message.epochs, message.offsets, strict=True)
-    return Chunk(
-        first_step=message.first_step,
-        cursors=[Cursor(seed, epoch, offset) for epoch, offset in places],
-        step_rows=message.step_rows[:],
-        tokens=np.frombuffer(message.tokens, f"<u{message.token_size}"),
-        pins=(),  # the client hands them back as they came
-        **{name: integers(getattr(message, name)) for name in _ROW_ARRAYS},
-    )
 
 
 def integers(field: Any) -> Ints:
