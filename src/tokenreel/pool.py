@@ -7,6 +7,7 @@ parent does, and one that dies is replaced and its task run again.
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -23,9 +24,10 @@ from tokenreel.errors import BuildError, TokenreelError
 
 T = TypeVar("T")
 
-_ATTEMPTS = 3
+_ATTEMPTS, _MOST_EARLY = 3, 4
 # One process for each core already; library thread pools would only compete.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_early: list[subprocess.Popen[bytes]] = []
 
 
 def usable_cores() -> int:
@@ -91,9 +93,15 @@ class Pool:
         with self._lock:
             if self._closed:
                 raise BuildError("the workers were stopped.")
-            process = start_child("tokenreel.pool")
+            process = _early.pop() if _early else start_child("tokenreel.pool")
             self._processes.append(process)
             return process
+
+
+def start_early(workers: int | None, *modules: str) -> None:
+    """Have the next pool's first workers import these while this process does its own imports."""
+    count = min(workers or usable_cores(), _MOST_EARLY)
+    _early.extend(start_child("tokenreel.pool", arguments=modules) for _ in range(count))
 
 
 def exit_with_parent(parent: int) -> None:
@@ -105,10 +113,12 @@ def exit_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def start_child(module: str, inherit: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-    """Run a module on pipes. Its one argument is for `exit_with_parent`."""
+def start_child(
+    module: str, inherit: Sequence[int] = (), arguments: Sequence[str] = ()
+) -> subprocess.Popen[bytes]:
+    """Run a module on pipes. Its first argument is for `exit_with_parent`."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(os.getpid())],
+        [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -122,6 +132,9 @@ def _work() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the replies
     gc.set_threshold(100_000)  # tasks make many objects, and few cycles
+    with contextlib.suppress(ImportError):  # the task that needs it will say so
+        for module in sys.argv[2:]:
+            importlib.import_module(module)
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)

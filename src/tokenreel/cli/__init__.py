@@ -1,5 +1,7 @@
 """The `tokenreel` command. Each subcommand imports what it needs only when it runs."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -40,6 +42,8 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if "train" not in sys.argv[1:2]:  # numpy would start a thread for each core, to no purpose
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # imports make many objects, and few cycles
+    atexit.register(gc.freeze)  # nor is there a need to look for them on the way out
     log = logging.getLogger("tokenreel")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -49,6 +49,10 @@ def build(
 
     INPUTS are files, folders, globs, URLs such as s3://BUCKET/PATH, or hf://datasets/ORG/NAME.
     """
+    if not builder and not flags["scheduler"]:
+        from tokenreel.pool import start_early
+
+        start_early(flags["workers"], "tokenreel.builder.encode", "tokenizers")
     from tokenreel.builder.display import Display
     from tokenreel.builder.recipe import load_recipe
 
