@@ -18,6 +18,8 @@ from tokenreel.errors import UnavailableError
 class BackgroundBuild:
     """A build in another thread. It stops if the process exits; the same call carries on."""
 
+    progress: Progress
+
     def __init__(self, job: Job) -> None:
         self.progress = Progress()
         self._control = Control()

@@ -9,7 +9,8 @@ from tokenreel.builder.reuse import compare
 from tokenreel.builder.vocabulary import find_vocabulary
 from tokenreel.errors import MismatchError
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.values import digest, listed
+from tokenreel.values import digest
+from tokenreel.wording import listed
 
 
 def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:

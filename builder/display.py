@@ -5,8 +5,8 @@ import sys
 import time
 from typing import Any, Self
 
-from tokenreel.builder.progress import Progress, amount
-from tokenreel.values import printable
+from tokenreel.builder.progress import Progress
+from tokenreel.wording import amount, printable
 
 _SECONDS_BETWEEN_LINES = 5
 

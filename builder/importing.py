@@ -33,7 +33,8 @@ from tokenreel.store.manifest import (
 from tokenreel.store.records import read_head, record_numbers
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.writer import Superseded, Writer, foreign_files, is_own, unit_stem
-from tokenreel.values import check_name, digest, listed
+from tokenreel.values import check_name, digest
+from tokenreel.wording import listed
 
 _REMARKS = {
     "known": "files were imported before",

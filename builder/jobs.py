@@ -23,8 +23,9 @@ from tokenreel.errors import (
     UsageError,
 )
 from tokenreel.store.files import cache_home, replacing
-from tokenreel.values import Value, check_name, digest, printable, suggest
+from tokenreel.values import Value, check_name, digest
 from tokenreel.wire.logs import event, log
+from tokenreel.wording import printable, suggest
 
 _MOST_NOTES = 100
 

@@ -16,7 +16,7 @@ from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import Folder, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
 from tokenreel.store.tracked import Trust
-from tokenreel.values import listed
+from tokenreel.wording import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took
 

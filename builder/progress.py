@@ -44,11 +44,3 @@ class Control:
     def check(self, pause: float = 0) -> None:
         if self._stop.wait(pause):
             raise Stopped
-
-
-def amount(count: float) -> str:
-    """A count in about three digits: 950, 12.3M."""
-    for scale, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if count >= scale:
-            return f"{count / scale:.1f}{letter}"
-    return f"{count:.0f}"

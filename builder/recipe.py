@@ -12,8 +12,9 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from tokenreel.errors import UsageError
+from tokenreel.parsing import parse_count, read_mapping
 from tokenreel.store.manifest import Split
-from tokenreel.values import Value, check_name, convert, parse_count, read_mapping
+from tokenreel.values import Value, check_name, convert
 
 StrPath = str | os.PathLike[str]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]

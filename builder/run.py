@@ -28,7 +28,8 @@ from tokenreel.store.records import read_head, record_numbers
 from tokenreel.store.shard import dtype_for
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.writer import Superseded, Writer, foreign_files
-from tokenreel.values import digest, listed
+from tokenreel.values import digest
+from tokenreel.wording import listed
 
 _SLOW_LIBRARY = (
     "{} is installed, which encodes about 30 times more slowly than tokenizers 1.0. transformers "

@@ -5,11 +5,11 @@ import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from tokenreel.builder.lane import Lane, Workshop
-from tokenreel.builder.progress import Control, Progress, amount
+from tokenreel.builder.progress import Control, Progress
 from tokenreel.builder.receipts import Remaining
 from tokenreel.errors import BuildError
 from tokenreel.store.manifest import Split
-from tokenreel.values import size
+from tokenreel.wording import amount, size
 
 
 class Schedule:

@@ -9,9 +9,10 @@ from prometheus_client.core import Metric
 from tokenreel.builder.jobs import Entry, Jobs
 from tokenreel.builder.recipe import make_recipe
 from tokenreel.errors import UsageError
+from tokenreel.parsing import parse_mapping
 from tokenreel.v1 import builder_pb2 as pb
 from tokenreel.v1.builder_pb2_grpc import add_BuilderServiceServicer_to_server
-from tokenreel.values import parse_mapping, plain
+from tokenreel.values import plain
 from tokenreel.wire import metrics
 from tokenreel.wire.http import Reply
 

@@ -14,7 +14,7 @@ from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.manifest import TokenizerInfo
 from tokenreel.store.tokenizer import BYTES_BOS, BYTES_EOS, bytes_definition, load_tokenizer
 from tokenreel.store.writer import tokenizer_file
-from tokenreel.values import suggest
+from tokenreel.wording import suggest
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
 _Read = Callable[[str], bytes | None]

@@ -13,8 +13,8 @@ from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector, Share
 from tokenreel.v1 import data_pb2 as pb
-from tokenreel.values import printable
 from tokenreel.wire import messages
+from tokenreel.wording import printable
 
 # So that the reply fits a client's usual 4 MiB limit. A row's other fields count as tokens.
 _MOST_TOKENS, _ROW_COST = 2**18, 16
@@ -46,11 +46,11 @@ def get_batch(catalog: Catalog, request: pb.GetBatchRequest) -> pb.GetBatchRespo
         rows=[
             pb.Row(
                 source=plan.pins[source].name,
-                id=row_id,
+                row_id=row_id,
                 tokens=row,
                 text=printable(decode(row)) if decode else "",
             )
-            for source, row_id, row in zip(chunk.sources, chunk.ids.tolist(), rows, strict=True)
+            for source, row_id, row in zip(chunk.sources, chunk.row_ids.tolist(), rows, strict=True)
         ],
     )
 

@@ -15,8 +15,9 @@ from tokenreel.store.remote.places import mirror_records
 from tokenreel.store.tracked import Trust
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.thrashing import thrashing
-from tokenreel.values import NAME, check_name, suggest
+from tokenreel.values import NAME, check_name
 from tokenreel.wire.logs import event
+from tokenreel.wording import suggest
 
 _FRESH_SECONDS = 2  # how long a manifest is used without a look at the bucket
 _locks: dict[str, threading.Lock] = {}

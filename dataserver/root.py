@@ -8,7 +8,8 @@ from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.records import record_numbers
 from tokenreel.store.tracked import Trust
 from tokenreel.stream.selection import Selector
-from tokenreel.values import NAME, check_name, suggest
+from tokenreel.values import NAME, check_name
+from tokenreel.wording import suggest
 
 
 class Root:

@@ -171,7 +171,7 @@ class DataService:
             blocks = epoch_rows(selector, request.epoch, _max_steps(request))
             while block := await asyncio.to_thread(next, blocks, None):
                 sources, ids = (column.tolist() for column in block)
-                await context.write(pb.ListRowsResponse(sources=sources, ids=ids))
+                await context.write(pb.ListRowsResponse(sources=sources, row_ids=ids))
 
     async def ListStreams(
         self, request: pb.ListStreamsRequest, context: Any

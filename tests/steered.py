@@ -5,6 +5,7 @@ import math
 from fractions import Fraction
 
 from tests.reference import MASK, cut_rows, derive, permute, root_key, shuffled, source_at
+from tokenreel.stream.settings import scheduled_weights
 
 
 class Token(int):
@@ -32,7 +33,7 @@ class Steered:
         self.rows, self.queue, self.passes, self.found = {}, {}, {}, {}
         self.step = self.position = self.epoch = self.offset = 0
         self.most = s.max_passes or (math.inf if s.on_exhausted == "repeat" else 1)
-        for weights in (s.weights or data, *s.scheduled_weights):
+        for weights in (s.weights or data, *scheduled_weights(s)):
             self._take_in(data, weights)
         self._mix(s.weights or {name: len(rows) for name, rows in self.rows.items()})
         self.length, self.size = self._total(), s.global_batch_size

@@ -182,5 +182,5 @@ def marks(batches, count):
     ]
 
 
-# Steps of 512 KiB, so that what is read ahead runs out after a few dozen.
-BIG = {"seq_len": 128, "global_batch_size": 2048, "epoch_end": "carry", "device": "numpy"}
+# Steps of 1 MiB, so that what is read ahead runs out after a few dozen.
+BIG = {"seq_len": 128, "global_batch_size": 4096, "epoch_end": "carry", "device": "numpy"}

@@ -1,10 +1,12 @@
 """The documentation's code runs, and its tables name everything."""
 
+import gzip
 import itertools
 import json
 import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -25,9 +27,10 @@ from tests.support import (
     texts_of,
     write_jsonl,
 )
+from tokenreel import cli
 from tokenreel.builder.recipe import Fim, Recipe, SourceRecipe
 
-PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
+PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]
 
 
 def snippets(page):
@@ -176,7 +179,7 @@ def test_the_commands_for_other_files_and_buckets(s3, mix, tmp_path):
         path.rename(path.with_stem("prose"))
     (tmp_path / "nanogpt").mkdir()
     for name in ("train", "val"):
-        np.tile([7, 8, 50256], 50).astype("<u2").tofile(tmp_path / f"nanogpt/{name}.bin")
+        np.tile([7, len(name), 50256], 50).astype("<u2").tofile(tmp_path / f"nanogpt/{name}.bin")
     s3.client.put_object(Bucket="data", Key="raw/a.jsonl", Body=jsonl(make_texts(9)))
     said = shell(commands("docs/importing.md") + commands("docs/storage.md"), tmp_path)
     assert (tmp_path / "exported/val.bin").read_bytes() == (
@@ -184,6 +187,45 @@ def test_the_commands_for_other_files_and_buckets(s3, mix, tmp_path):
     ).read_bytes()
     assert texts_of(tmp_path / "copy/corpus") == make_texts(9)
     assert "s3://data/sets/direct is built" in said
+
+
+def test_every_command_line_is_one_that_the_program_takes():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    blocks = "".join(re.findall(r"```(?:sh|text)\n(.*?)```", text, re.DOTALL))
+    lines = re.findall(r"^(?:\$ |torchrun .* -m )?tokenreel (.*)", blocks, re.MULTILINE)
+    assert len(lines) > 30
+    for line in lines:
+        name, *words = shlex.split(line.replace("$STEP", "1"), comments=True)
+        cli.tokenreel.commands[name].make_context(name, words)
+
+
+def test_the_commands_for_building_and_planning(tmp_path, gpt2):
+    records = (
+        json.dumps({"id": f"page-{i}", "text": t * 9}) for i, t in enumerate(make_texts(900))
+    )
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/a.jsonl").write_text("\n".join(records))
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/b.jsonl.gz").write_bytes(gzip.compress(jsonl(["more"])))
+    (tmp_path / "recipe.yaml").write_text(
+        "{tokenizer: bytes, sources: {prose: {inputs: corpus}, code: {inputs: corpus}}}"
+    )
+    local = commands("docs/building.md").partition("tokenreel builder")[0]
+    said = shell(local + commands("docs/rows.md"), tmp_path)
+    assert "came from recipe.yaml" in said
+    assert "50,000 steps" in said
+
+    shutil.rmtree(tmp_path / "data")
+    build_line, *others = re.findall(
+        r"^tokenreel (?!serve).*\n", commands("README.md"), re.MULTILINE
+    )
+    shell(build_line, tmp_path)
+    (tmp_path / "runs/a").mkdir(parents=True)
+    loader = tokenreel.Loader(tmp_path / "data/corpus", seq_len=16, global_batch_size=2)
+    torch.save({"loader": loader.state_dict()}, tmp_path / "runs/a/checkpoint.pt")
+    assert re.search(
+        r"step 41207.*id page-700.*is amended", shell("".join(others), tmp_path), re.DOTALL
+    )
 
 
 def test_the_demo(tmp_path):

@@ -55,7 +55,7 @@ def batches(
     breaks, blanks, ids, cursors, step_stop = (
         chunk.breaks,
         chunk.blanks,
-        chunk.ids,
+        chunk.row_ids,
         chunk.cursors,
         0,
     )

@@ -12,12 +12,13 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.stream.chunks import Request, check_share
 from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.plan import Phase, Plan
-from tokenreel.stream.settings import Settings, SettingsArguments, make_settings
+from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes, make_settings
 from tokenreel.stream.state import read_state
+from tokenreel.trainer.arguments import whole
 from tokenreel.trainer.backends import Backend, Embedded
 from tokenreel.trainer.batch import Batch, batches, converter
 from tokenreel.trainer.ranks import Ranks, misuse
-from tokenreel.trainer.run import Run, whole
+from tokenreel.trainer.run import Run
 from tokenreel.trainer.saved import find_state
 from tokenreel.trainer.summary import log_summary
 from tokenreel.wire.security import Security, Tls
@@ -61,8 +62,8 @@ class Loader(Run):
         self._dataset, self._convert = os.fspath(dataset), converter(device)
         self._micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
-            check_share(asked, asked.batch_sizes[-1], ranks.share)
-            ranks.share.micro_batch(asked.batch_sizes[-1], self._micro_batch_size)
+            check_share(asked, batch_sizes(asked)[-1], ranks.share)
+            ranks.share.micro_batch(batch_sizes(asked)[-1], self._micro_batch_size)
         self._arguments: dict[str, Any] = {
             "server": server,
             "rank": ranks.share.rank,

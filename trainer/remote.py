@@ -182,7 +182,7 @@ class Remote:
 
         try:
             for reply in self._replicas.ask(call, self._timeout):
-                yield messages.integers(reply.sources), messages.integers(reply.ids)
+                yield messages.integers(reply.sources), messages.integers(reply.row_ids)
         except grpc.RpcError as error:
             raise UnavailableError(
                 f"the list of rows broke off ({error.details()}). List them again."

@@ -1,7 +1,6 @@
 """A run's plan and cursor: saving, resuming, amending and explaining them. It reads no batches."""
 
 import logging
-import operator
 import os
 import time
 import weakref
@@ -23,6 +22,7 @@ from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import Settings
 from tokenreel.stream.state import plan_text, restore_state, save_state
+from tokenreel.trainer.arguments import as_reference, as_steps, several, whole
 from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.connection import Connection
 from tokenreel.trainer.ranks import Ranks
@@ -137,8 +137,8 @@ class Run:
                 "temperature": temperature,
                 "sources": sources or {},
                 "global_batch_size": global_batch_size,
-                "skip": _steps("skip", skip),
-                "quarantine": list(map(_reference, _several(quarantine))),
+                "skip": as_steps("skip", skip),
+                "quarantine": list(map(as_reference, several(quarantine))),
             }
             if now and self.settings.split != "train":
                 raise UsageError("a held-out split starts again each time. First seek(step=0).")
@@ -190,8 +190,8 @@ class Run:
             "id": None if id is None else str(id).encode(errors="replace").decode(),
             "input": input and os.fsencode(input).decode(errors="backslashreplace"),
             "line": line,
-            "document": None if document is None else _reference(document),
-            "steps": _steps("steps", steps),
+            "document": None if document is None else as_reference(document),
+            "steps": as_steps("steps", steps),
             "step": self._step,
             "world_size": self._world_size(world_size),
         }
@@ -199,7 +199,7 @@ class Run:
 
     def digest(self, steps: range) -> str:
         """The sum of `batch.digest` over these steps and all ranks, as 16 hex digits."""
-        if not (left := _steps("steps", steps)):
+        if not (left := as_steps("steps", steps)):
             raise UsageError("give a range of steps, such as range(100, 200).")
         total = 0
         while left.start < left.stop:
@@ -277,41 +277,6 @@ class Run:
         timeline = self._ordering.timeline
         self._step = timeline.unskipped(step)
         self._cursor = timeline.cursor(self.settings.seed, self._step)
-
-
-def whole(name: str, value: Any, least: int = 0) -> int | None:
-    if value is None:
-        return None
-    if not hasattr(value, "__index__") or not least <= value < 2**63:
-        raise UsageError(f"{name} is {value!r}. Use a whole number, {least} or more.")
-    return operator.index(value)
-
-
-def _steps(name: str, steps: range | None) -> Steps | None:
-    if steps is None:
-        return None
-    if not isinstance(steps, range) or steps.step != 1 or not 0 <= steps.start <= steps.stop:
-        raise UsageError(f"{name} is {steps!r}. Give a range of steps, such as range(100, 200).")
-    return Steps(steps.start, min(steps.stop, 2**60))
-
-
-def _several(documents: object) -> Iterable[object]:
-    if documents is None:
-        return ()
-    return documents if isinstance(documents, Iterable) else [documents]
-
-
-def _reference(document: object) -> dict[str, Any]:
-    if isinstance(document, Location):
-        document = document.document
-    if isinstance(document, Document):
-        document = document.source, document.number
-    if not isinstance(document, tuple | list) or len(document) != 2:
-        raise UsageError(
-            f"{document!r} does not name a document. Give one from `explain` or `locate`, "
-            "or a (source, number) pair."
-        )
-    return {"source": document[0], "number": document[1]}
 
 
 def _resolve(backend: Backend, settings: Settings, timeout: float) -> Plan:

@@ -5,7 +5,7 @@ import sys
 
 from tokenreel.order.mixture import MAX_POSITION
 from tokenreel.stream.ordering import Ordering
-from tokenreel.values import listed
+from tokenreel.wording import listed
 
 log = logging.getLogger("tokenreel")
 

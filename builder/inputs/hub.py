@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote
 from tokenreel.builder.inputs.records import Input
 from tokenreel.errors import InputError, NotFoundError, TokenreelError, UsageError
 from tokenreel.extras import needs
-from tokenreel.values import suggest
+from tokenreel.wording import suggest
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from tokenreel.builder.inputs.remote import list_objects
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
-from tokenreel.values import listed
+from tokenreel.wording import listed
 
 _ABOUT = re.compile(r"(readme[\w-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 

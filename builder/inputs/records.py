@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tokenreel.values import listed
+from tokenreel.wording import listed
 
 # Ten times "War and Peace". Tokenizing takes up to 15 times a text's size in memory, or 120 times
 # before tokenizers 1.0.

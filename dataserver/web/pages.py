@@ -11,6 +11,7 @@ from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
+from tokenreel.parsing import parse_mapping
 from tokenreel.store.origins import Wanted
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.catalog import Catalog
@@ -22,9 +23,10 @@ from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import make_settings
 from tokenreel.stream.state import read_state
 from tokenreel.v1 import data_pb2 as pb
-from tokenreel.values import convert, parse_mapping, printable
+from tokenreel.values import convert
 from tokenreel.wire import messages
 from tokenreel.wire.http import Reply
+from tokenreel.wording import amount, printable
 
 Query = Mapping[str, str]
 Live = tuple[list[pb.Stream], dict[str, bytes]]  # the open streams, and each run's plan
@@ -46,7 +48,7 @@ class Pages:
             lstrip_blocks=True,
         )
         self._templates.globals["link"] = lambda path, **query: f"{path}?{urlencode(query)}"
-        self._templates.filters |= {"count": "{:,}".format, "short": _short}
+        self._templates.filters |= {"count": "{:,}".format, "short": amount}
 
     def __call__(self, path: str, query: Query) -> Reply:
         name, status = path.strip("/") or "datasets", 200
@@ -116,7 +118,7 @@ class Pages:
         query = {"settings": "" if "run" in query else _FIRST_SETTINGS, **query}
         plan = self._plan(query)
         numbers = {key: _number(query, key) for key in ("step", "first_row", "world_size")}
-        numbers |= {"world_size": numbers["world_size"] or 1, "max_rows": _ROWS}
+        numbers |= {"world_size": numbers["world_size"] or 1, "page_rows": _ROWS}
         selector = Selector(self._catalog, query["dataset"], plan)
         return {
             "names": names,
@@ -167,11 +169,3 @@ def _visible(value: object) -> object:
     if type(value) is not str:  # markup is a template's own
         return value
     return "\t".join(map(printable, value.replace("\r\n", "\n").split("\t")))
-
-
-def _short(number: float) -> str:
-    for unit in ("", "K", "M", "B", "T"):
-        if number < 999.5 or unit == "T":
-            break
-        number /= 1000
-    return f"{number:.3g}{unit}"

@@ -104,8 +104,8 @@ def test_metrics_logs_and_status_cover_every_worker(root, tmp_path, workers):
         with pytest.raises(tokenreel.NotFoundError):
             Loader("absent", server=server.address, **BIG)
         expected = {
-            ("tokenreel_tokens_served_total", "mix"): 18 * 2048 * 128,
-            ("tokenreel_bytes_served_total", "mix"): 18 * 2048 * 256,
+            ("tokenreel_tokens_served_total", "mix"): 18 * 4096 * 128,
+            ("tokenreel_bytes_served_total", "mix"): 18 * 4096 * 256,
             ("tokenreel_read_seconds_count",): 12,
             ("tokenreel_streams",): 0,
             ("tokenreel_calls_total", "NOT_FOUND", "ResolvePlan"): 1,
@@ -205,5 +205,5 @@ def test_hints_are_given_while_the_disk_is_read_and_not_once_it_is_warm(mix, mon
             list(Loader(mix, **BIG, max_steps=20).forever())
         return len(spans)
 
-    assert hinted_rows(lambda: 0) == 2048
-    assert hinted_rows(iter(range(10**6)).__next__) == 20 * 2048
+    assert hinted_rows(lambda: 0) == 4096
+    assert hinted_rows(iter(range(10**6)).__next__) == 20 * 4096

@@ -90,7 +90,7 @@ def test_a_build_shows_its_progress(site):
         builder.wait()
     text = get(site.http, "/")[1].text
     assert "building" in text
-    assert "of 50K" in text
+    assert "of 50.0K" in text
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium")

@@ -82,3 +82,40 @@ def test_lightning_repeats_a_step_that_a_checkpoint_cut(mix, tmp_path):
     whole = seen()
     assert len(whole) == 12
     assert seen("inside.ckpt") == whole[3:]
+
+
+_AROUND_THE_SNIPPETS = {
+    "Hugging Face Trainer": (
+        "import transformers\n"
+        "config = transformers.GPT2Config(vocab_size=261, n_embd=8, n_layer=1, n_head=1)\n"
+        "model = transformers.GPT2LMHeadModel(config)\n"
+    ),
+    "accelerate": (
+        "import accelerate\n"
+        "accelerator, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)\n"
+        "loader = tokenreel.Loader('data/corpus', seq_len=8, global_batch_size=2, max_steps=2)\n"
+        "os.makedirs('out/step-500')\n"
+        "torch.save(loader.state_dict(), 'out/step-500/custom_checkpoint_0.pkl')\n"
+    ),
+    "Lightning": (
+        "import lightning\n"
+        "class Model(lightning.LightningModule):\n"
+        "    def training_step(self, batch): return self.layer(batch['input_ids']).sum()\n"
+        "    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)\n"
+        "model = Model()\n"
+        "model.layer = torch.nn.Embedding(261, 1)\n"
+    ),
+}
+
+
+@pytest.mark.parametrize("title", _AROUND_THE_SNIPPETS)
+def test_the_snippets_in_the_docs(title, mix, tmp_path):
+    section = (PROJECT / "docs/frameworks.md").read_text().partition(f"## {title}\n")[2]
+    snippet = section.partition("```python\n")[2].partition("```")[0]
+    for large, small in (("=2048", "=8"), ("=256", "=32"), ("=1000", "=2")):
+        snippet = snippet.replace(large, small)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/corpus").symlink_to(mix)
+    check = "assert (data.loader if 'data' in dir() else loader).step == 2"
+    script = f"import os, torch, tokenreel\n{_AROUND_THE_SNIPPETS[title]}{snippet}{check}"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

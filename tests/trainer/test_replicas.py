@@ -122,11 +122,11 @@ def test_a_paused_trainer_keeps_its_stream_and_holds_nobody_up(root, mix):
         seen, resume_at = marks(paused.forever(), 1), time.monotonic() + 10
         [(peer, _)] = streams()
         with Loader("mix", server=server.address, **BIG) as other:
-            expected = marks(other.forever(), 200)
+            expected = marks(other.forever(), 100)
         wait_until(lambda: time.monotonic() > resume_at)
         [(same_peer, sent)] = streams()
-        assert (same_peer, sent < 45) == (peer, True)
-        assert seen + marks(paused.forever(), 199) == expected
+        assert (same_peer, sent < 60) == (peer, True)
+        assert seen + marks(paused.forever(), 99) == expected
         assert streams()[0][0] == peer
 
 

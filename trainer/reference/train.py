@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.digest import MODULUS, as_text
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.settings import Settings, named_sources
 from tokenreel.trainer.batch import Batch, converter
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.checkpoint import RunFolder
@@ -61,7 +61,7 @@ class _Trainer:
     def __init__(self, settings: Settings, options: Options, device: torch.device) -> None:
         self._options, self._device = options, device
         self._loader = self._open_loader(settings, options.max_steps)
-        sources = len(settings.named_sources or self._loader.info.sources)
+        sources = len(named_sources(settings) or self._loader.info.sources)
         rows = max(options.validation_rows, sources)  # each gives at least one
         self._validation = Validation(self._open_loader, settings, rows, self._total)
         self._folder = RunFolder(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenreel.errors import MismatchError, NotFoundError, UsageError
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.settings import Settings, batch_sizes
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.model import token_losses
 
@@ -28,7 +28,7 @@ class Validation:
         total: Callable[[Tensor], Tensor],
     ) -> None:
         shared = {name: getattr(training, name) for name in _SHARED}
-        shared["global_batch_size"] = training.batch_sizes[-1]
+        shared["global_batch_size"] = batch_sizes(training)[-1]
         self._settings = Settings(**shared, split="validation", max_rows=max_rows)
         self._open_loader, self._total = open_loader, total
         self._loader: Loader | None = None

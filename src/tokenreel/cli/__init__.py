@@ -51,6 +51,6 @@ def main() -> None:
     try:
         tokenreel(prog_name="tokenreel")
     except (TokenreelError, OSError) as error:
-        from tokenreel.values import printable
+        from tokenreel.wording import printable
 
         sys.exit(f"error: {printable(str(error))}")

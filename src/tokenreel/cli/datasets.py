@@ -95,7 +95,7 @@ def info(folder: Path, as_json: bool) -> None:
 
 
 def show_dataset(snapshot: "Snapshot") -> None:
-    from tokenreel.values import printable
+    from tokenreel.wording import printable
 
     held, made_by = snapshot.info, snapshot.manifest.tokenizer.library or "imported"
     print(f"status       {held.status}{printable(f': {held.error}') if held.error else ''}")

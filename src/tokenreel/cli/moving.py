@@ -76,7 +76,7 @@ def pull(**arguments: Any) -> None:
 def _copy(source: str, target: str, workers: int, force: bool) -> None:
     from tokenreel.store.remote.places import open_place
     from tokenreel.store.remote.transfer import copy_dataset
-    from tokenreel.values import size
+    from tokenreel.wording import size
 
     copied = copy_dataset(open_place(source), open_place(target), force, workers)
     if copied.ahead:

@@ -120,8 +120,9 @@ def run_settings(**defaults: Any) -> _Decorator:
 
 
 def read_settings(context: object, flag: object, path: Path | None) -> dict[str, Any]:
+    from tokenreel.parsing import read_mapping
     from tokenreel.stream.settings import Settings
-    from tokenreel.values import read_mapping, suggest
+    from tokenreel.wording import suggest
 
     fields = read_mapping(path) if path else {}
     for key in fields.keys() - (known := set(Settings.__struct_fields__)):

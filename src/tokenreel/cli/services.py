@@ -81,7 +81,7 @@ def serve(
     from tokenreel.dataserver.remote_root import RemoteRoot
     from tokenreel.dataserver.root import Root
     from tokenreel.dataserver.service import DataService
-    from tokenreel.values import parse_size
+    from tokenreel.parsing import parse_size
     from tokenreel.wire.workers import serve_in_workers
 
     if ("://" in root) != bool(cache):

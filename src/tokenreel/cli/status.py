@@ -28,9 +28,9 @@ def status(server: str, as_json: bool, security: options.FindSecurity) -> None:
     """Show each connected run's ranks, cursors and rates."""
     from tokenreel.v1 import data_pb2 as pb
     from tokenreel.v1.data_pb2_grpc import DataServiceStub
-    from tokenreel.values import printable
     from tokenreel.wire.messages import read_cursor
     from tokenreel.wire.replicas import Replicas
+    from tokenreel.wording import printable
 
     with contextlib.closing(Replicas(server, DataServiceStub, security())) as replicas:
         request = pb.ListStreamsRequest()

@@ -75,7 +75,8 @@ def explain(
     loader: "Loader", saved: object, step: int, world_size: int, full: bool, as_json: bool
 ) -> None:
     """Show each row of a step: its rank, source, documents and text."""
-    from tokenreel.values import plain, printable
+    from tokenreel.values import plain
+    from tokenreel.wording import printable
 
     found = loader.explain(step, world_size=world_size)
     if as_json:
@@ -108,7 +109,8 @@ def locate(
     **query: Any,
 ) -> None:
     """Find the steps and rows in which a document was, or will be, trained on."""
-    from tokenreel.values import plain, printable
+    from tokenreel.values import plain
+    from tokenreel.wording import printable
 
     found = loader.locate(_document(document) if document else None, steps=_steps(steps), **query)
     if as_json:

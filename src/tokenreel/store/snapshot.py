@@ -15,7 +15,8 @@ from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.records import Head, read_head
 from tokenreel.store.shard import DTYPES, END, KINDS
 from tokenreel.store.tracked import StoredFile, TrackedFile, Trust
-from tokenreel.values import Value, digest, suggest
+from tokenreel.values import Value, digest
+from tokenreel.wording import suggest
 
 
 class SplitInfo(Value, frozen=True):

@@ -28,6 +28,7 @@ from tokenreel.stream.settings import (
     MAX_SOURCES,
     MAX_WEIGHTS,
     check_settings,
+    named_sources,
 )
 from tokenreel.values import Value
 
@@ -161,7 +162,7 @@ def _offered(selector: Selector, aliases: Mapping[str, str]) -> dict[str, str]:
     for name, reference in aliases.items():
         if pinned.get(name, reference) != reference:
             raise UsageError(f"{name!r} is {pinned[name]!r} in this run. Choose another name.")
-    named = plan.settings.named_sources | dict(aliases) | pinned
+    named = named_sources(plan.settings) | dict(aliases) | pinned
     return {name: name for name in main.manifest.sources if name not in named.values()} | named
 
 

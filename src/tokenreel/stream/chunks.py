@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     cursors: Sequence[Cursor]  # where each step starts, then where the next chunk does
     step_rows: Sequence[int]
     sources: Ints  # for each row, an index into the plan's pins
-    ids: Ints
+    row_ids: Ints
     lengths: Ints
     tokens: NDArray[Any]  # the rows, end to end, as narrow as they are stored
     breaks: Ints  # with `document_mask`: the indexes of tokens at which a segment starts
@@ -197,7 +197,7 @@ def read(
             cursors=cursors[first : stop + 1],
             step_rows=selection.step_rows[first:stop].tolist(),
             sources=selection.sources[rows],
-            ids=selection.ids[rows],
+            row_ids=selection.ids[rows],
             lengths=lengths[rows],
             tokens=tokens,
             breaks=breaks[breaks.searchsorted(low) : breaks.searchsorted(high)] - low,

@@ -4,6 +4,7 @@ import itertools
 import operator
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
 
 
 class Dataset:
+    """From `open_dataset`."""
+
+    path: Path
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._catalog = Catalog()
         self._snapshot = self._catalog.open(os.fspath(path))

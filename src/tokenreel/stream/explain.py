@@ -18,7 +18,7 @@ class StepQuery(Value, frozen=True, kw_only=True):
     step: Count = 0
     world_size: Count = 1
     first_row: Count = 0
-    max_rows: Count = 0  # 0 gives as many as fit a reply
+    page_rows: Count = 0  # 0 gives as many as fit a reply
 
 
 class Piece(Value, frozen=True):
@@ -57,7 +57,7 @@ def explain(selector: Selector, query: StepQuery) -> Explanation:
     if query.first_row >= len(positions):
         raise UsageError(f"step {step} has no row {query.first_row}: it has {len(positions)}.")
     most = min(max(_MOST_TOKENS // plan.settings.width, 1), _MOST_PIECES)
-    chosen = positions[query.first_row :][: min(query.max_rows or most, most)]
+    chosen = positions[query.first_row :][: min(query.page_rows or most, most)]
     _, sources, ids, spans, _ = selection = selector.at(seed, chosen, chosen)
 
     edges, documents, starts = array.pieces(spans.starts, spans.lengths)

@@ -15,7 +15,7 @@ from tokenreel.order.shuffles import SHUFFLES
 from tokenreel.order.timeline import Cursor, Resize, Timeline
 from tokenreel.stream.plan import Phase, Plan
 from tokenreel.stream.settings import MAX_LEAVING, Settings
-from tokenreel.values import suggest
+from tokenreel.wording import suggest
 
 
 class LengthUnknownError(UnavailableError, TypeError):

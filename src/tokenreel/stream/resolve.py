@@ -14,8 +14,8 @@ from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.ordering import Ordering, make_timeline, subset_sizes
 from tokenreel.stream.pins import index_together, pin_source, pinned_build
 from tokenreel.stream.plan import Phase, Pin, Plan
-from tokenreel.stream.settings import MAX_WEIGHTS, Settings
-from tokenreel.values import suggest
+from tokenreel.stream.settings import MAX_WEIGHTS, Settings, named_sources, scheduled_weights
+from tokenreel.wording import suggest
 
 Weights = Mapping[str, float]
 
@@ -24,7 +24,7 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
     main = catalog.open(dataset)
     settings = _with_defaults(settings, main)
     build = pinned_build(main, settings)
-    offered = settings.named_sources or {name: name for name in build.sources}
+    offered = named_sources(settings) or {name: name for name in build.sources}
 
     weights = settings.weights
     takes_default = settings.split == "train" and not (settings.temperature or settings.row_ids)
@@ -39,7 +39,7 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
         offered = {name: ref for name, ref in offered.items() if name in listed} or offered
 
     blanks, snapshots = [], {"": main}
-    for name in chosen_sources(offered, weights, settings.scheduled_weights):
+    for name in chosen_sources(offered, weights, scheduled_weights(settings)):
         other, _, source = offered[name].rpartition(":")
         if other not in snapshots:
             snapshots[other] = catalog.open(other)
@@ -75,7 +75,7 @@ def _with_defaults(settings: Settings, main: Snapshot) -> Settings:
         settings,
         shuffle=settings.shuffle or shuffle,
         pad_id=pad_id,
-        sources=settings.named_sources or None,
+        sources=named_sources(settings) or None,
     )
 
 
@@ -115,7 +115,7 @@ def first_pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
 def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
     """A held-out split goes without its empty sources, unless they were given weights."""
     filled = [pin for pin in pins if pin.rows or pin.build]
-    optional = settings.split != "train" and not (settings.weights or settings.scheduled_weights)
+    optional = settings.split != "train" and not (settings.weights or scheduled_weights(settings))
     if len(filled) < len(pins) and not (optional and filled):
         empty = (pin for pin in pins if not (pin.rows or pin.build))
         raise too_small(max(empty, key=lambda pin: pin.tokens), settings)

@@ -17,7 +17,7 @@ from tokenreel.stream.pins import find_pinned, index_together
 from tokenreel.stream.plan import DocumentRef, Plan
 from tokenreel.stream.quarantine import Quarantine, no_document
 from tokenreel.stream.resolve import too_small
-from tokenreel.values import suggest
+from tokenreel.wording import suggest
 
 
 class Share(NamedTuple):

@@ -10,7 +10,9 @@ from msgspec.structs import force_setattr
 
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import EpochEnd
-from tokenreel.values import Value, check_weight, convert, parse_count, plain, read_mapping, suggest
+from tokenreel.parsing import parse_count, read_mapping
+from tokenreel.values import Value, check_weight, convert, plain
+from tokenreel.wording import suggest
 
 MAX_SEQ_LEN = 2**24
 MAX_BATCH_ROWS = 2**20
@@ -87,31 +89,31 @@ class Settings(Value, frozen=True, kw_only=True):
         """The most tokens in a row. With `shift` there is one more than the tensors hold."""
         return self.seq_len + self.shift
 
-    @property
-    def scheduled_weights(self) -> list[dict[str, float]]:
-        return [change.weights for change in self.schedule if change.weights]
 
-    @property
-    def batch_sizes(self) -> list[int]:
-        """The first global batch size, and those of the schedule."""
-        ramp = (change.global_batch_size for change in self.schedule)
-        return [self.global_batch_size, *filter(None, ramp)]
+def scheduled_weights(settings: Settings) -> list[dict[str, float]]:
+    return [change.weights for change in settings.schedule if change.weights]
 
-    @property
-    def named_sources(self) -> dict[str, str]:
-        """Each chosen source's name in this run, and its `SOURCE` or `DATASET:SOURCE`."""
-        if isinstance(self.sources, dict):
-            return self.sources
-        named: dict[str, str] = {}
-        for reference in self.sources or ():
-            name = reference.rpartition(":")[2]
-            if name in named:
-                raise UsageError(
-                    f"two sources are called {name!r}. Give them aliases: "
-                    f"sources={{'a': {named[name]!r}, 'b': {reference!r}}}."
-                )
-            named[name] = reference
-        return named
+
+def batch_sizes(settings: Settings) -> list[int]:
+    """The first global batch size, and those of the schedule."""
+    ramp = (change.global_batch_size for change in settings.schedule)
+    return [settings.global_batch_size, *filter(None, ramp)]
+
+
+def named_sources(settings: Settings) -> dict[str, str]:
+    """Each chosen source's name in this run, and its `SOURCE` or `DATASET:SOURCE`."""
+    if isinstance(settings.sources, dict):
+        return settings.sources
+    named: dict[str, str] = {}
+    for reference in settings.sources or ():
+        name = reference.rpartition(":")[2]
+        if name in named:
+            raise UsageError(
+                f"two sources are called {name!r}. Give them aliases: "
+                f"sources={{'a': {named[name]!r}, 'b': {reference!r}}}."
+            )
+        named[name] = reference
+    return named
 
 
 class SettingsArguments(TypedDict, total=False):
@@ -176,7 +178,7 @@ def check_settings(s: Settings) -> None:
     mixes = (
         s.weights
         or s.temperature
-        or s.scheduled_weights
+        or scheduled_weights(s)
         or s.max_passes
         or s.on_exhausted != "repeat"
     )
@@ -185,7 +187,7 @@ def check_settings(s: Settings) -> None:
         "`sources` is empty. Name a source, or leave it out to read all.": (
             s.sources is not None and not s.sources
         ),
-        f"a run can have at most {MAX_SOURCES:,} sources.": len(s.named_sources) > MAX_SOURCES,
+        f"a run can have at most {MAX_SOURCES:,} sources.": len(named_sources(s)) > MAX_SOURCES,
         f"a schedule must have fewer than {MAX_PHASES:,} entries.": len(s.schedule) >= MAX_PHASES,
         "`temperature` must be a finite number, at least 0.01; 1 is the sources' own sizes.": (
             s.temperature is not None and not 0.01 <= s.temperature < math.inf
@@ -203,7 +205,7 @@ def check_settings(s: Settings) -> None:
             (s.crop or s.bucket_steps) and not documents
         ),
         f"bucket_steps times global_batch_size can be at most {MAX_BATCH_ROWS:,} rows.": (
-            s.bucket_steps * max(s.batch_sizes) > MAX_BATCH_ROWS
+            s.bucket_steps * max(batch_sizes(s)) > MAX_BATCH_ROWS
         ),
         "rows of layout='documents' vary in length, so schedule by `step`, not `tokens`.": (
             documents and any(change.tokens for change in s.schedule)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenreel.errors import MismatchError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan import Plan
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.settings import Settings, named_sources
 from tokenreel.values import Value, convert, digest, plain
 
 _FORMAT = 1
@@ -70,13 +70,15 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     if (row_ids := saved.row_ids_sha256) != (listed := _listed(current)):
         raise _differs("the hash of row_ids", row_ids[:12] or None, listed[:12] or None)
     if (saved.names, saved.phases) != (current.names, current.phases):
-        spelled_out = saved.names in (current.names, sorted(now.named_sources))
+        spelled_out = saved.names in (current.names, sorted(named_sources(now)))
         for name in _MIXING[spelled_out:]:
             if _canonical(was, name) != _canonical(now, name):
                 raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
 
     # Datasets may have moved. The digests, not the names, say whether the data is the same.
-    homes = {name: name for name in was.named_sources if name in current.names} | now.named_sources
+    homes = {name: name for name in named_sources(was) if name in current.names} | named_sources(
+        now
+    )
     pins = []
     for pin in saved.pins:
         dataset, _, source = homes.get(pin.name, pin.reference).rpartition(":")
@@ -95,7 +97,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _canonical(settings: Settings, name: str) -> object:
-    return sorted(settings.named_sources) if name == "sources" else getattr(settings, name)
+    return sorted(named_sources(settings)) if name == "sources" else getattr(settings, name)
 
 
 def _differs(name: str, was: object, now: object) -> MismatchError:

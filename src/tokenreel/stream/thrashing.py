@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenreel.stream.selection import Selector
-from tokenreel.values import size
+from tokenreel.wording import size
 
 _USABLE = 0.5  # of the cache; the rest is for fetching ahead, and for ranks that lag
 

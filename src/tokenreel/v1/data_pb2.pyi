@@ -865,7 +865,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     OFFSETS_FIELD_NUMBER: builtins.int
     STEP_ROWS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
-    IDS_FIELD_NUMBER: builtins.int
+    ROW_IDS_FIELD_NUMBER: builtins.int
     LENGTHS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     TOKEN_SIZE_FIELD_NUMBER: builtins.int
@@ -897,7 +897,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         """For each row: its index into the plan's pins, its id, and its number of tokens."""
 
     @property
-    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def row_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -934,7 +934,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         offsets: collections.abc.Iterable[builtins.int] | None = ...,
         step_rows: collections.abc.Iterable[builtins.int] | None = ...,
         sources: collections.abc.Iterable[builtins.int] | None = ...,
-        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        row_ids: collections.abc.Iterable[builtins.int] | None = ...,
         lengths: collections.abc.Iterable[builtins.int] | None = ...,
         tokens: builtins.bytes = ...,
         token_size: builtins.int = ...,
@@ -945,7 +945,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         blanks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "ids", b"ids", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -1024,11 +1024,11 @@ class Row(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SOURCE_FIELD_NUMBER: builtins.int
-    ID_FIELD_NUMBER: builtins.int
+    ROW_ID_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     source: builtins.str
-    id: builtins.int
+    row_id: builtins.int
     text: builtins.str
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1036,11 +1036,11 @@ class Row(google.protobuf.message.Message):
         self,
         *,
         source: builtins.str = ...,
-        id: builtins.int = ...,
+        row_id: builtins.int = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         text: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "source", b"source", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["row_id", b"row_id", "source", b"source", "text", b"text", "tokens", b"tokens"]) -> None: ...
 
 global___Row = Row
 
@@ -1056,7 +1056,7 @@ class ExplainStepRequest(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     FIRST_ROW_FIELD_NUMBER: builtins.int
-    MAX_ROWS_FIELD_NUMBER: builtins.int
+    PAGE_ROWS_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     step: builtins.int
@@ -1064,7 +1064,7 @@ class ExplainStepRequest(google.protobuf.message.Message):
     """For the ranks in the reply; 1 if unset."""
     first_row: builtins.int
     """A reply holds about 130,000 tokens. Ask for a larger step's other rows with these."""
-    max_rows: builtins.int
+    page_rows: builtins.int
     raw: builtins.bool
     """Leave control characters as they are. Otherwise they are written like \\x1b."""
     @property
@@ -1080,11 +1080,11 @@ class ExplainStepRequest(google.protobuf.message.Message):
         step: builtins.int = ...,
         world_size: builtins.int = ...,
         first_row: builtins.int = ...,
-        max_rows: builtins.int = ...,
+        page_rows: builtins.int = ...,
         raw: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "first_row", b"first_row", "max_rows", b"max_rows", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "first_row", b"first_row", "page_rows", b"page_rows", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
 
 global___ExplainStepRequest = ExplainStepRequest
@@ -1532,20 +1532,20 @@ class ListRowsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SOURCES_FIELD_NUMBER: builtins.int
-    IDS_FIELD_NUMBER: builtins.int
+    ROW_IDS_FIELD_NUMBER: builtins.int
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each row: its index into the plan's pins, and its id."""
 
     @property
-    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def row_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         sources: collections.abc.Iterable[builtins.int] | None = ...,
-        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        row_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ids", b"ids", "sources", b"sources"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["row_ids", b"row_ids", "sources", b"sources"]) -> None: ...
 
 global___ListRowsResponse = ListRowsResponse
 

@@ -5,7 +5,7 @@ import re
 import grpc
 
 from tokenreel.errors import UsageError
-from tokenreel.wire.security import Tls
+from tokenreel.wire.security import Tls, read_tls
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
 CLIENT_OPTIONS = [
@@ -51,5 +51,5 @@ def connect(address: str, tls: Tls | None = None, name: str = "") -> grpc.Channe
     if not tls:
         return grpc.insecure_channel(f"dns:///{address}", CLIENT_OPTIONS)
     named = [("grpc.ssl_target_name_override", name)] if name else []
-    credentials = grpc.ssl_channel_credentials(*tls.read())
+    credentials = grpc.ssl_channel_credentials(*read_tls(tls))
     return grpc.secure_channel(f"dns:///{address}", credentials, [*CLIENT_OPTIONS, *named])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from tokenreel.wire.logs import log
-from tokenreel.wire.security import Security
+from tokenreel.wire.security import Security, load_tls
 
 _HEADERS = {
     # No script runs and nothing else is fetched, whatever a corpus holds.
@@ -33,7 +33,7 @@ Pages = Callable[[str, dict[str, str]], Reply]  # given the path and the query
 
 def serve_http(listener: socket.socket, security: Security, pages: Pages) -> None:
     """Answer GET requests from threads."""
-    context = security.tls.context() if security.tls else None
+    context = load_tls(security.tls) if security.tls else None
     # Otherwise a web site could point its own name at loopback, and read the corpus.
     local_only = not (security.token or context) and _is_local(listener.getsockname()[0])
 

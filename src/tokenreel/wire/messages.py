@@ -20,6 +20,7 @@ from tokenreel.stream.settings import (
     MAX_WEIGHTS,
     Settings,
     make_settings,
+    named_sources,
 )
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import Value, convert, plain
@@ -55,7 +56,7 @@ def read_value(message: Message, kind: type[V]) -> V:
 
 
 def settings_message(settings: Settings) -> pb.Settings:
-    fields = plain(settings) | {"sources": settings.named_sources}
+    fields = plain(settings) | {"sources": named_sources(settings)}
     rows = (("", row) if isinstance(row, int) else row for row in settings.row_ids or ())
     fields["row_ids"] = [pb.RowId(source=source, id=row_id) for source, row_id in rows]
     return pb.Settings(**fields)

@@ -26,32 +26,32 @@ class Tls:
     cert: _File = None
     key: _File = None
 
-    def context(self) -> ssl.SSLContext:
-        """Loading the files also checks them, which gRPC does without saying what is wrong."""
-        if bool(self.cert) != bool(self.key):
-            raise UsageError("TLS needs a certificate and its key together. Give both.")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            if self.cert:
-                context.load_cert_chain(self.cert, self.key, password="")
-            if self.ca:
-                context.load_verify_locations(self.ca)
-                context.verify_mode = ssl.CERT_REQUIRED
-        except OSError as error:
-            files = ", ".join(os.fspath(file) for file in (self.ca, self.cert, self.key) if file)
-            raise UsageError(
-                f"cannot load the TLS files {files}: {error.strerror}. They must be PEM, and the "
-                "key must be the certificate's, without a passphrase."
-            ) from None
-        return context
 
-    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """The contents of `ca`, `key` and `cert`."""
-        self.context()
-        ca, key, cert = (
-            Path(f).read_bytes() if f else None for f in (self.ca, self.key, self.cert)
-        )
-        return ca, key, cert
+def load_tls(tls: Tls) -> ssl.SSLContext:
+    """Loading the files also checks them, which gRPC does without saying what is wrong."""
+    if bool(tls.cert) != bool(tls.key):
+        raise UsageError("TLS needs a certificate and its key together. Give both.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+        if tls.ca:
+            context.load_verify_locations(tls.ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        files = ", ".join(os.fspath(file) for file in (tls.ca, tls.cert, tls.key) if file)
+        raise UsageError(
+            f"cannot load the TLS files {files}: {error.strerror}. They must be PEM, and the "
+            "key must be the certificate's, without a passphrase."
+        ) from None
+    return context
+
+
+def read_tls(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """The contents of `ca`, `key` and `cert`."""
+    load_tls(tls)
+    ca, key, cert = (Path(f).read_bytes() if f else None for f in (tls.ca, tls.key, tls.cert))
+    return ca, key, cert
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Security:
         elif not isinstance(tls, Tls):
             raise UsageError("`tls` takes a tokenreel.Tls, such as Tls(ca='ca.pem').")
         if tls:
-            tls.context()
+            load_tls(tls)
         return cls(token or None, tls)
 
     @property

@@ -20,7 +20,7 @@ from tokenreel.wire.guard import Guard
 from tokenreel.wire.http import Reply, serve_http
 from tokenreel.wire.logs import event
 from tokenreel.wire.metrics import exposition
-from tokenreel.wire.security import Security
+from tokenreel.wire.security import Security, read_tls
 
 _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume from their cursor
 
@@ -82,7 +82,7 @@ async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint
     )
     try:
         if tls := endpoint.security.tls:
-            ca, key, cert = tls.read()
+            ca, key, cert = read_tls(tls)
             credentials = grpc.ssl_server_credentials([(key or b"", cert or b"")], ca, bool(ca))
             port = server.add_secure_port(endpoint.listen, credentials)
         else:

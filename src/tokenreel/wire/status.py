@@ -5,7 +5,7 @@ from typing import Any
 import grpc
 
 from tokenreel import errors
-from tokenreel.values import printable
+from tokenreel.wording import printable
 
 
 class Unauthenticated(errors.AccessError):

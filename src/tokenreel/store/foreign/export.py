@@ -11,7 +11,7 @@ from tokenreel.store.array import TokenArray
 from tokenreel.store.files import damaged, replacing
 from tokenreel.store.foreign import megatron
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.values import listed
+from tokenreel.wording import listed
 
 _NANOGPT_NAMES = {"validation": "val"}
 _BLOCK_TOKENS = 2**23

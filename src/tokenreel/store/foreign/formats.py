@@ -10,7 +10,7 @@ from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.foreign import datatrove, llmc, megatron, nanogpt, olmo
 from tokenreel.store.foreign.base import TokenFile, head
 from tokenreel.store.manifest import Dtype
-from tokenreel.values import suggest
+from tokenreel.wording import suggest
 
 # In the order of detection: any .bin that is nothing else is bare tokens.
 FORMATS = {

@@ -1,0 +1,56 @@
+"""What a release wrote, and what programs rely on. Add to these files, and never change them."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tokenreel
+from tests.compat.surface import RECORDED, surface
+from tests.support import Service, plainly, run, write_jsonl
+
+RELEASES = sorted(Path(__file__).parent.glob("release-*"))
+RUNS = [path for release in RELEASES for path in sorted(release.glob("runs/*.json"))]
+
+
+def test_no_promise_is_broken():
+    assert sorted(set(RECORDED.read_text().splitlines()) - surface()) == []
+
+
+def test_every_public_name_is_recorded():
+    """If these are meant to be kept for good, run `python -m tests.compat.surface`."""
+    assert sorted(surface() - set(RECORDED.read_text().splitlines())) == []
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parts[-3]}/{path.stem}")
+def test_a_saved_run_resumes_onto_the_same_rows(path):
+    saved, release = json.loads(path.read_text()), path.parents[1]
+    with Service("serve", release) as server:
+        for where in (
+            {"dataset": release / "dataset"},
+            {"dataset": "dataset", "server": server.address},
+        ):
+            with tokenreel.Loader(**where, **saved["arguments"], device="numpy") as loader:
+                loader.load_state_dict(saved["state"])
+                batches = plainly(itertools.islice(loader.forever(), len(saved["batches"])))
+                assert json.loads(json.dumps(batches)) == saved["batches"]
+                assert loader.digest(range(1000)) == saved["digest_of_1000_steps"]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_a_dataset_opens_whole_is_rebuilt_the_same_and_can_grow(release, tmp_path):
+    top = shutil.copytree(release, tmp_path / "copy")
+    run("verify", top / "dataset", "--recipe", top / "recipe.yaml")
+    old = tokenreel.open_dataset(top / "dataset")
+    assert old.info.fingerprint == (release / "fingerprint").read_text().strip()
+    assert list(old.origins("code"))[2] == ("code.jsonl", 3, "code-2")
+    assert (
+        tokenreel.build(recipe=top / "recipe.yaml", out=tmp_path / "new").info.sources
+        == old.info.sources
+    )
+
+    write_jsonl(top / "prose-9.jsonl", ["One more."])
+    grown = tokenreel.build(recipe=top / "recipe.yaml", out=top / "dataset").info
+    assert grown.tokens == old.info.tokens + 10
