@@ -35,7 +35,7 @@ parser.add_argument("corpus", nargs="?", type=Path, help="a folder of JSON Lines
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
 parser.add_argument("--no-peers", action="store_true", help="they take 4 GB to install")
-parser.add_argument("--chart", type=Path, default=_OWN_CORPUS.with_name("performance.svg"))
+parser.add_argument("--chart", type=Path, help="an SVG file to draw the main tables in")
 arguments = parser.parse_args()
 logging.getLogger("tokenreel").setLevel(logging.ERROR)
 switch_off_telemetry()
@@ -60,4 +60,5 @@ with tempfile.TemporaryDirectory(dir=_OWN_CORPUS.parent.absolute()) as scratch:
     )
     for name in arguments.only:
         _SECTIONS[name](bench)
-write_chart(arguments.chart)
+if arguments.chart:
+    write_chart(arguments.chart)

@@ -20,7 +20,8 @@ def gigatoken(tokenizer, out, inputs):
 
 
 def datatrove(tokenizer, out, inputs):
-    """One task, whose tokenizer uses every core; it is spared its shuffle."""
+    """A task for each file, and there is one for each core. It is spared its shuffle."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
@@ -29,7 +30,9 @@ def datatrove(tokenizer, out, inputs):
     writer = DocumentTokenizer(
         str(out), tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
     )
-    LocalPipelineExecutor([reader, writer], logging_dir=str(out / "logs")).run()
+    LocalPipelineExecutor(
+        [reader, writer], tasks=len(inputs), start_method="fork", logging_dir=str(out / "logs")
+    ).run()
 
 
 if __name__ == "__main__":

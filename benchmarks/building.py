@@ -13,6 +13,7 @@ import tokenizers
 
 from benchmarks.environments import python_of
 from benchmarks.measure import QUIET, Bench, compare
+from tokenreel.pool import usable_cores
 
 _SAMPLE = 8  # the builders on the old tokenizers get one line in this many
 
@@ -34,17 +35,19 @@ def bench_building(bench: Bench) -> None:
     }
     if bench.peers:
         contenders["gigatoken"] = _peer(bench, "gigatoken", bench.corpus, megabytes)
-    compare("Building", "MB/s", contenders, bench.rounds)
+    compare("Building", "MB/s", contenders, bench.rounds, list(contenders)[2:])
     print(f"{megabytes:.0f} MB of text, with start-up and fsync")
     if bench.peers:
         _bench_old_tokenizers(bench)
 
 
 def _bench_old_tokenizers(bench: Bench) -> None:
-    sample = [bench.scratch / "sample" / "sample.jsonl"]
+    cores = usable_cores()
+    sample = [bench.scratch / "sample" / f"{number}.jsonl" for number in range(cores)]
     sample[0].parent.mkdir()
-    lines = (line for file in bench.corpus for line in file.read_bytes().splitlines()[::_SAMPLE])
-    sample[0].write_bytes(b"\n".join(lines))
+    lines = [line for file in bench.corpus for line in file.read_bytes().splitlines()[::_SAMPLE]]
+    for number, file in enumerate(sample):
+        file.write_bytes(b"\n".join(lines[number::cores]))
     megabytes = megabytes_of(texts_in(sample))
     contenders = {
         "datatrove, tokenizers 0.23": _peer(bench, "datatrove", sample, megabytes),

@@ -3,6 +3,8 @@
 import itertools
 import mmap
 import os
+import re
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,9 @@ from benchmarks.measure import Bench, compare, serving
 from benchmarks.reading import SEQ_LEN, write_flat
 
 _GIGABYTES = 4
-_SHARE = 0.05  # of the data is read in each round, so that nearly every row is still cold
+# Of the data is read in a round. By 5%, the kernel's read-ahead has brought in all of it for the
+# loop, which data larger than memory would not allow.
+_SHARES = {"Reading cold data": 0.01, "Reading 5% of cold data": 0.05}
 _THREADS = 32
 
 
@@ -27,8 +31,13 @@ def bench_cold(bench: Bench) -> None:
     sources = {f"copy{number}": {"inputs": bench.corpus} for number in range(copies)}
     recipe = {"tokenizer": "bytes", "sources": sources, "unit_bytes": 2**26}
     info = tokenreel.build(recipe=recipe, out=dataset, progress=False).info
-    flat, rows = write_flat(dataset), int(info.tokens * _SHARE) // SEQ_LEN
+    flat = write_flat(dataset)
+    for title, share in _SHARES.items():
+        _compare(title, dataset, flat, int(info.tokens * share) // SEQ_LEN, min(bench.rounds, 3))
+        print(f"{share:.0%} of {info.tokens * 2 / 1e9:.1f} GB, 32 x {SEQ_LEN}, fully shuffled")
 
+
+def _compare(title: str, dataset: Path, flat: Path, rows: int, rounds: int) -> None:
     def rate(items: Iterator[object], count: int) -> float:
         _evict(dataset.parent)
         started = time.perf_counter()
@@ -38,21 +47,28 @@ def bench_cold(bench: Bench) -> None:
 
     def remote() -> float:
         with serving(dataset.parent) as server:  # a new process, so that nothing stays mapped
-            return rate(readers.tokenreel(dataset.name, 32, server=server.address), rows // 32)
+            batches = readers.tokenreel(dataset.name, 32, server=server.address, seed=next(seeds))
+            measured = rate(batches, rows // 32)
+            io = Path(f"/proc/{server.pid}/io").read_text()
+        if int(re.search(r"read_bytes: (\d+)", io)[1]) < rows * SEQ_LEN * 2 * 0.9:
+            sys.exit("The data was not cold: the server read too little from the disk.")
+        return measured
 
+    seeds = itertools.count(rows)  # other rows each time: a virtual disk's host has a cache too
     contenders = {
-        "memmap loop": lambda: rate(readers.memmap_loop(flat, 32), rows // 32),
+        "memmap loop": lambda: rate(readers.memmap_loop(flat, 32, next(seeds)), rows // 32),
         "tokenreel, remote": remote,
-        f"direct reads on {_THREADS} threads": lambda: rate(_direct(flat, rows), _THREADS),
+        f"direct reads, {_THREADS} threads": lambda: rate(
+            _direct(flat, rows, next(seeds)), _THREADS
+        ),
     }
-    compare("Reading cold data", "Mtok/s", contenders, min(bench.rounds, 3))
-    print(f"{_SHARE:.0%} of {info.tokens * 2 / 1e9:.1f} GB, 32 x {SEQ_LEN}, fully shuffled")
+    compare(title, "Mtok/s", contenders, rounds)
 
 
-def _direct(flat: Path, rows: int) -> Iterator[None]:
+def _direct(flat: Path, rows: int, seed: int) -> Iterator[None]:
     """Row-sized random reads that bypass the page cache, and make no batch."""
     size = 2 * SEQ_LEN
-    offsets = np.random.default_rng(0).integers(flat.stat().st_size // size, size=rows) * size
+    offsets = np.random.default_rng(seed).integers(flat.stat().st_size // size, size=rows) * size
 
     def read(some: np.ndarray) -> None:
         descriptor, aligned = os.open(flat, os.O_RDONLY | os.O_DIRECT), [mmap.mmap(-1, size)]

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,15 +36,33 @@ def serving(root: Path) -> Iterator[subprocess.Popen[str]]:
             server.kill()
 
 
-def compare(title: str, unit: str, contenders: dict[str, Callable[[], float]], rounds: int) -> None:
-    """Print each contender's median, and its ratio to the first within each round."""
-    results = [[run() for run in contenders.values()] for _ in range(rounds + 1)][1:]
-    print(f"\n{title}\n{'':36}{unit:>8}   ratio (range over {rounds} rounds)")
-    medians[title] = {}
-    for column, name in enumerate(contenders):
-        value = medians[title][name] = statistics.median(row[column] for row in results)
-        ratios = [row[column] / row[0] for row in results]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(
-            f"{name:36}{value:8.{0 if value >= 100 else 1}f}   {spread * bool(column)}", flush=True
-        )
+def compare(
+    title: str,
+    unit: str,
+    contenders: dict[str, Callable[[], float]],
+    rounds: int,
+    peers: Sequence[str] = (),
+) -> None:
+    """Print medians and ranges: of each contender, of its ratio to the first within a round, and
+    of its ratio to that round's best of `peers`.
+    """
+    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)][1:]
+    first = next(iter(contenders))
+    print(f"\n{title}, {rounds} rounds")
+    print(f"{'':32}{unit:24}{'to the first':24}{'to the best peer' * bool(peers)}".rstrip())
+    medians[title] = {name: statistics.median(r[name] for r in results) for name in contenders}
+    for name in contenders:
+        cells = [
+            _spread([row[name] for row in results], ".0f" if medians[title][name] >= 50 else ".1f")
+        ]
+        if name != first:
+            cells.append(_spread([row[name] / row[first] for row in results], ".2f"))
+            if peers and name not in peers:
+                cells.append(
+                    _spread([row[name] / max(map(row.get, peers)) for row in results], ".2f")
+                )
+        print(f"{name:32}" + "".join(f"{cell:24}" for cell in cells).rstrip(), flush=True)
+
+
+def _spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"

@@ -17,4 +17,4 @@ def bench_padding(bench: Bench) -> None:
         ) as loader:
             masks = (batch["attention_mask"] for batch in loader)
             real, slots = map(sum, zip(*((mask.sum(), mask.size) for mask in masks), strict=True))
-        print(f"{title:36}{1 - real / slots:8.2%}")
+        print(f"{title:32}{1 - real / slots:8.2%}")

@@ -28,15 +28,15 @@ def rows_of(flat):
     return tokens[: len(tokens) // SEQ_LEN * SEQ_LEN].reshape(-1, SEQ_LEN)
 
 
-def memmap_loop(flat, rows):
+def memmap_loop(flat, rows, seed=0):
     tokens = np.memmap(flat, np.uint16, "r")
-    order = np.random.default_rng(0).permutation(len(tokens) // SEQ_LEN)
+    order = np.random.default_rng(seed).permutation(len(tokens) // SEQ_LEN)
     for first in itertools.cycle(range(0, len(order) - rows + 1, rows)):
         starts = order[first : first + rows] * SEQ_LEN
         yield as_batch(np.stack([tokens[start : start + SEQ_LEN] for start in starts]))
 
 
-def tokenreel(dataset, rows, **options):
+def tokenreel(dataset, rows, flat=None, **options):
     from tokenreel import Loader
 
     with Loader(
@@ -90,6 +90,14 @@ def datasets(flat, rows):
             yield as_batch(table["ids"].combine_chunks().flatten().to_numpy().reshape(rows, -1))
 
 
+def check(batch, flat, rows):
+    """Untimed: these are distinct rows of the corpus, and the labels are an equal copy."""
+    ids, labels, known = batch["input_ids"], batch["labels"], set(map(bytes, rows_of(flat)))
+    assert len(known & set(map(bytes, ids.numpy().astype(np.uint16)))) == rows
+    assert torch.equal(ids, labels)
+    assert ids.data_ptr() != labels.data_ptr()
+
+
 def consume(batches, seconds):
     tokens, started, cpu = 0, time.perf_counter(), time.process_time()
     for batch in batches:
@@ -104,7 +112,10 @@ def consume(batches, seconds):
 
 if __name__ == "__main__":
     replies, sys.stdout = sys.stdout, sys.stderr
-    batches = globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    options = json.loads(sys.argv[2])
+    batches = globals()[sys.argv[1]](**options)
+    if "flat" in options:
+        check(next(batches), options["flat"], options["rows"])
     for line in sys.stdin:
         consume(batches, float(line) * _WARM_UP)
         result = consume(batches, float(line))

@@ -5,11 +5,13 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenreel
 from benchmarks.environments import python_of
 from benchmarks.measure import Bench, compare, serving
+from tokenreel.store.mappings import cached_mapping
 
 SEQ_LEN = 2048
 _SECONDS = 1.5
@@ -42,10 +44,10 @@ def bench_reading(bench: Bench) -> None:
             remote = {"dataset": dataset.name, "server": server.address}
             readers = {
                 "memmap loop": Reader("memmap_loop", flat=flat, rows=rows),
-                "tokenreel, embedded": Reader("tokenreel", dataset=dataset, rows=rows),
-                "tokenreel, remote": Reader("tokenreel", **remote, rows=rows),
+                "tokenreel, embedded": Reader("tokenreel", flat=flat, dataset=dataset, rows=rows),
+                "tokenreel, remote": Reader("tokenreel", flat=flat, **remote, rows=rows),
             } | {name: Reader(name, python, flat=flat, rows=rows) for name, python in peers.items()}
-            _compare(f"Reading {rows} x {SEQ_LEN}", readers, bench.rounds)
+            _compare(f"Reading {rows} x {SEQ_LEN}", readers, bench.rounds, list(peers))
 
 
 def bench_options(bench: Bench) -> None:
@@ -67,11 +69,13 @@ def bench_options(bench: Bench) -> None:
         _compare(f"Reading 32 x {SEQ_LEN} remotely, by option", readers, bench.rounds)
 
 
-def _compare(title: str, readers: dict[str, Reader], rounds: int) -> None:
+def _compare(
+    title: str, readers: dict[str, Reader], rounds: int, peers: Sequence[str] = ()
+) -> None:
     with contextlib.ExitStack() as stack:
         for reader in readers.values():
             stack.enter_context(reader)
-        compare(title, "Mtok/s", readers, rounds)
+        compare(title, "Mtok/s", readers, rounds, peers)
     spent = (f"{name} {statistics.median(reader.cpu[1:]):.1f}" for name, reader in readers.items())
     print(f"the trainer's CPU seconds for a billion tokens: {'; '.join(spent)}")
 
@@ -82,4 +86,5 @@ def write_flat(dataset: Path) -> Path:
     with flat.open("wb") as file:
         for source in opened.info.sources:
             file.writelines(opened.documents(source))
+    cached_mapping.cache_clear()  # or the shards could not be evicted from memory
     return flat

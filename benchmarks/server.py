@@ -6,6 +6,7 @@ import re
 import signal
 import statistics
 import time
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks.measure import Bench, compare, serving
 from benchmarks.reading import SEQ_LEN
 from tests.sparse import sparse_dataset
 
-_ROWS, _TRAINERS, _TOKENS = 32, 64, 10**9
+_ROWS, _TRAINERS, _TOKENS = 32, 64, 2**29
 _SHARDS, _HUGE_ROWS = 20_000, 5 * 10**9
 _open = partial(tokenreel.Loader, seq_len=SEQ_LEN, device="numpy", epoch_end="carry")
 
@@ -28,8 +29,8 @@ def bench_crowd(bench: Bench) -> None:
                 for rank in range(ranks)
             )
             steps = zip(*(stack.enter_context(loader).forever() for loader in loaders), strict=True)
-            count, marks = _TOKENS // (ranks * _ROWS * SEQ_LEN), []
-            for some in (count // 4, count):  # between the marks, what is read ahead stays level
+            count, marks = max(_TOKENS // (ranks * _ROWS * SEQ_LEN), 512), []
+            for some in (128, count):  # between the marks, what is read ahead stays level
                 for _ in range(some):
                     next(steps)
                 marks.append(_settled_cpu(server.pid))
@@ -39,12 +40,13 @@ def bench_crowd(bench: Bench) -> None:
         contenders = {
             f"{n} trainer{'s' * (n > 1)}": partial(served, server, n) for n in (1, _TRAINERS)
         }
-        compare("Tokens for each second of the server's CPU", "M", contenders, bench.rounds)
+        compare("Tokens for each second of the server's CPU", "M", contenders, min(bench.rounds, 3))
 
 
 def bench_huge(bench: Bench) -> None:
     root = bench.scratch / "sparse"
     sparse_dataset(root / "small", 20, 10**6)
+    sparse_dataset(root / "many", _SHARDS, 10**4)
     sparse_dataset(root / "huge", _SHARDS, _HUGE_ROWS * SEQ_LEN // _SHARDS)
 
     def first_batch(name: str, address: str, step: int) -> float:
@@ -62,18 +64,25 @@ def bench_huge(bench: Bench) -> None:
         return statistics.median(times) * 1000
 
     with serving(root) as server:
-        held = {}
-        for name in ("small", "huge"):
-            first_batch(name, server.address, 0)
-            held[name] = _heap(server.pid)
         for title, step in (("The first batch", 0), ("Resuming at step 100,000,000", 10**8)):
             names = {"10,000 rows in 20 shards": "small", "5B rows in 20,000 shards": "huge"}
             cases = {
                 key: partial(first_batch, name, server.address, step) for key, name in names.items()
             }
             compare(f"{title}, on a running server", "ms", cases, bench.rounds)
-        more = (held["huge"] - held["small"]) / _SHARDS
-        print(f"the server's heap: {held['small'] / 1e3:.0f} MB, and {more:.1f} kB for each shard")
+    for name, title in (
+        ("small", "20 shards"),
+        ("many", "20,000 shards of 5 rows"),
+        ("huge", "5B rows"),
+    ):
+        with serving(root) as server:
+            first_batch(name, server.address, 0)
+            tracemalloc.start()
+            first_batch(name, server.address, 10**8)
+            loader = tracemalloc.get_traced_memory()[1] / 1e6
+            tracemalloc.stop()
+            heap = _heap(server.pid) / 1e3
+            print(f"{title}: the server's heap is {heap:.0f} MB, and the loader's {loader:.1f}")
 
 
 def bench_failover(bench: Bench) -> None:
@@ -90,7 +99,7 @@ def bench_failover(bench: Bench) -> None:
                     if batch.step == 5000:
                         break
                     asked = time.perf_counter()
-        print(f"{fault.name:36}{max(waits[100:]):8.2f} s")
+        print(f"{fault.name:32}{max(waits[100:]):8.2f} s")
 
 
 def _settled_cpu(process: int) -> float:

@@ -101,7 +101,7 @@ class DataService:
         self, request: pb.DescribeDatasetRequest, context: Any
     ) -> pb.DescribeDatasetResponse:
         info = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).info)
-        return pb.DescribeDatasetResponse(dataset=messages.info_message(info))
+        return pb.DescribeDatasetResponse(info=messages.info_message(info))
 
     async def GetTokenizer(
         self, request: pb.GetTokenizerRequest, context: Any

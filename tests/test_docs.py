@@ -126,7 +126,9 @@ def test_every_grpcurl_recipe(tmp_path):
         request = {"dataset": "corpus", "plan": json.loads(amended.state_dict()["plan"])}
         ask = f"call -d '{json.dumps(request | {'steps': {'stop': 99}})}' $DATA"
         ask += " tokenreel.v1.DataService/DigestSteps"
-        assert amended.digest(range(99)) in shell(setup + ask, tmp_path, TOKENREEL_TOKEN="token")
+        assert f"{amended.digest(range(99)):016x}" in shell(
+            setup + ask, tmp_path, TOKENREEL_TOKEN="token"
+        )
     built, listed, health, described, first, later, plan, asked = said
     assert "50 records read" in built
     assert listed.count('"status": "complete"') == 3
@@ -145,7 +147,7 @@ def test_every_grpcurl_recipe(tmp_path):
     assert json.dumps(loader.explain(41207).rows[0].pieces[0].text, ensure_ascii=False) in asked
     [found] = loader.locate(input="prose.jsonl", line=7)
     assert f'"step": "{found.places[0].step}"' in asked
-    assert loader.digest(range(100)) in asked
+    assert f"{loader.digest(range(100)):016x}" in asked
 
 
 def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsys):

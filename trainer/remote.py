@@ -65,7 +65,7 @@ class Remote:
         def call(stub: DataServiceStub, left: float) -> Info:
             stub.ResolvePlan(check, left, self._replicas.metadata)  # it must have the plan's data
             return messages.read_info(
-                stub.DescribeDataset(request, left, self._replicas.metadata).dataset
+                stub.DescribeDataset(request, left, self._replicas.metadata).info
             )
 
         return self._replicas.ask(call, self._timeout)

@@ -197,15 +197,15 @@ class Run:
         }
         return list(self._ask(convert(fields, DocumentQuery, "locate")).locations)
 
-    def digest(self, steps: range) -> str:
-        """The sum of `batch.digest` over these steps and all ranks, as 16 hex digits."""
+    def digest(self, steps: range) -> int:
+        """The sum of `batch.digest` over these steps and all ranks, modulo 2**64."""
         if not (left := as_steps("steps", steps)):
             raise UsageError("give a range of steps, such as range(100, 200).")
         total = 0
         while left.start < left.stop:
             part: digest.Digest = self._ask(digest.DigestQuery(left))
             left, total = Steps(part.steps.stop, left.stop), total + int(part.digest, 16)
-        return digest.as_text(total)
+        return total % digest.MODULUS
 
     def row_ids(self, epoch: int | None = None) -> Iterator[tuple[str, int]]:
         """The (source, id) of each row that an epoch delivers, in order, over all ranks."""

@@ -1,7 +1,7 @@
 """Tokenize once, then stream exact, resumable batches to any number of trainers.
 
-The names in `__all__` are the whole public Python surface. They load on first use, so importing
-the package costs nothing.
+The names in `__all__`, and those in `tokenreel.trainer.adapters`, are the whole public Python
+surface. They load on first use, so importing the package costs nothing.
 """
 
 from importlib import import_module

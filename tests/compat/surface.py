@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import click
 import msgspec
 
 import tokenreel
+from tests.support import PROJECT
 from tokenreel.builder.api import BackgroundBuild
 from tokenreel.builder.progress import Progress
 from tokenreel.builder.recipe import Fim, HeldOut, Recipe, SourceRecipe
@@ -28,6 +30,7 @@ RECORDED = Path(__file__).with_name("surface.txt")
 _RESULTS = [BackgroundBuild, Progress, Report, Info, SplitInfo, Origin, Rows]
 _RESULTS += [Explanation, ExplainedRow, Piece, Document, Location, Place]
 _KEYS = [Recipe, SourceRecipe, Fim, HeldOut, Change, tokenreel.Settings]
+_SOURCE = "src", "builder", "dataserver", "trainer"
 _PROTOCOLS = {"__init__", "__iter__", "__len__", "__getitem__", "__enter__"}
 
 
@@ -85,12 +88,29 @@ def _proto(file):
     for message in file.message_types_by_name.values():
         for field in message.fields:
             kind = field.message_type.name if field.message_type else f"type {field.type}"
+            if kind.endswith("Entry"):
+                value = field.message_type.fields_by_name["value"]
+                kind = f"map to {value.message_type.name if value.message_type else value.type}"
             shape = "repeated " * field.is_repeated + "optional " * field.has_presence
             yield f"proto {message.name}.{field.name} = {field.number}: {shape}{kind}"
 
 
+def _named_in_source():
+    text = "".join(path.read_text() for top in _SOURCE for path in (PROJECT / top).rglob("*.py"))
+    yield from (f"variable {name}" for name in re.findall(r'"(TOKENREEL_[A-Z_]*[A-Z])"', text))
+    yield from (f"metric {name}" for name in re.findall(r'"(tokenreel_[a-z_]*[a-z])"', text))
+    for path in (PROJECT / "trainer/adapters").glob("*.py"):
+        names = re.findall(r'__all__ = \["(\w+)"\]', path.read_text())
+        yield from (f"tokenreel.trainer.adapters.{path.stem}.{name}" for name in names)
+
+
 def surface():
-    lines = [*_flags(), *_proto(data_pb2.DESCRIPTOR), *_proto(builder_pb2.DESCRIPTOR)]
+    lines = [
+        *_flags(),
+        *_named_in_source(),
+        *_proto(data_pb2.DESCRIPTOR),
+        *_proto(builder_pb2.DESCRIPTOR),
+    ]
     for name in tokenreel.__all__:
         public = getattr(tokenreel, name)
         made = name != "Dataset"

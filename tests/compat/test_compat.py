@@ -36,7 +36,7 @@ def test_a_saved_run_resumes_onto_the_same_rows(path):
                 loader.load_state_dict(saved["state"])
                 batches = plainly(itertools.islice(loader.forever(), len(saved["batches"])))
                 assert json.loads(json.dumps(batches)) == saved["batches"]
-                assert loader.digest(range(1000)) == saved["digest_of_1000_steps"]
+                assert f"{loader.digest(range(1000)):016x}" == saved["digest_of_1000_steps"]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

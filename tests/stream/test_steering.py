@@ -187,7 +187,7 @@ def check_looking_back(job, draw):
     """With the final state alone, every earlier step is explained, located, digested, forecast."""
     state, seen, steps = job.ranks[0].state_dict(), job.seen, range(job.expected.step)
     with Loader(**job.where, state=state, device="numpy") as loader:
-        assert int(loader.digest(steps), 16) == sum(d for *_, d in seen.values()) % 2**64
+        assert loader.digest(steps) == sum(d for *_, d in seen.values()) % 2**64
         places = {}
         for step in steps:
             told = loader.explain(step, world_size=3)

@@ -36,7 +36,7 @@ def test_a_killed_and_resumed_run_trains_on_the_same_batches(name, mix, tmp_path
         assert len(before[rank]) == 25  # it died inside step 12, and goes back to step 10
         assert before[rank][:20] + after[rank] == whole[rank]  # the weights are the same too
     saved = sorted((tmp_path / "b").glob("*20*"))[0]
-    assert run("digest", mix, "--state", saved).stdout.strip() == loader.digest(range(20))
+    assert run("digest", mix, "--state", saved).stdout.strip() == f"{loader.digest(range(20)):016x}"
 
 
 def test_accumulation_that_disagrees_with_the_loader_is_refused(mix):

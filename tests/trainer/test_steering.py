@@ -208,7 +208,7 @@ def test_the_commands_read_and_change_saved_states(mix, server, tmp_path):
     def command(name, *flags, **options):
         return run(name, "mix", "--server", server, *flags, cwd=tmp_path, **options)
 
-    assert command("digest", "--state", "b.pt").stdout.strip() == loader.digest(range(5))
+    assert command("digest", "--state", "b.pt").stdout.strip() == f"{loader.digest(range(5)):016x}"
     assert not (tmp_path / "ran").exists()
     assert "call loader.amend()" in command("amend", "--state=b.pt", "--skip=7:9", ok=False).stderr
 

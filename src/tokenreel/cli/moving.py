@@ -54,7 +54,7 @@ def export(folder: Path, out: Path, format: str, source: str | None, force: bool
 
 
 @command()
-@argument("source", metavar="DIR")
+@argument("original", metavar="DIR")
 @argument("target", metavar="URL|DIR")
 @_threads
 @_replace
@@ -64,7 +64,7 @@ def push(**arguments: Any) -> None:
 
 
 @command()
-@argument("source", metavar="URL|DIR")
+@argument("original", metavar="URL|DIR")
 @argument("target", metavar="DIR")
 @_threads
 @_replace
@@ -73,13 +73,13 @@ def pull(**arguments: Any) -> None:
     _copy(**arguments)
 
 
-def _copy(source: str, target: str, workers: int, force: bool) -> None:
+def _copy(original: str, target: str, workers: int, force: bool) -> None:
     from tokenreel.store.remote.places import open_place
     from tokenreel.store.remote.transfer import copy_dataset
     from tokenreel.wording import size
 
-    copied = copy_dataset(open_place(source), open_place(target), force, workers)
+    copied = copy_dataset(open_place(original), open_place(target), force, workers)
     if copied.ahead:
-        print(f"{target} already has all of {source} and more, so it is left as it is.")
+        print(f"{target} already has all of {original} and more, so it is left as it is.")
     else:
         print(f"{target} is up to date: {copied.files:,} files copied, {size(copied.size)}.")

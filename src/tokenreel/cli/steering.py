@@ -142,7 +142,9 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
     """Hash the tokens of a range of steps. The result is the same at any world size."""
     if not steps and not saved:
         raise UsageError("name the steps with --steps, such as 0:1000.")
-    print(loader.digest(_steps(steps or f"0:{loader.step}") or range(0)))
+    from tokenreel.stream.digest import as_text
+
+    print(as_text(loader.digest(_steps(steps or f"0:{loader.step}") or range(0))))
 
 
 @command()

@@ -128,10 +128,11 @@ class _Compiled(_Library):
     """tokenizers 1.0."""
 
     def _prepared(self, module: Any, loaded: Any) -> Any:
-        module.set_max_threads(1)
+        self._use_one_thread = functools.cache(lambda: module.set_max_threads(1))
         return loaded.compile()
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        self._use_one_thread()  # for the whole process, so not in one that only decodes
         encodings = self._tokenizer.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=True
         )
@@ -142,10 +143,10 @@ class _Legacy(_Library):
     """tokenizers 0.22 and 0.23."""
 
     def _prepared(self, module: Any, loaded: Any) -> Any:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         loaded.encode_special_tokens = True
         return loaded
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in encodings]

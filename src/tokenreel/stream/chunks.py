@@ -23,7 +23,7 @@ POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 _CHUNKS_AHEAD = 8  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
-_SELECTION_ROWS = 8192
+_SELECTION_ROWS, _SELECTION_CHUNKS = 16_384, 64
 
 
 Size = Callable[[], int]  # asked again as the stream goes on
@@ -126,7 +126,8 @@ def chunks(
     block = next(blocks, None)
     while block:
         selection, some, per_chunk = block
-        block = next(blocks, None) if selector.array.remote else None
+        # The next block tells what to read ahead, but must not delay the first batch.
+        block = next(blocks, None) if some.start > steps.start or selector.array.remote else None
         later = block[0].spans if block else None
         yield from read(selector, selection, seed, some, per_chunk, temperature, later)
         block = block or next(blocks, None)
@@ -143,8 +144,7 @@ def _blocks(
         while run:
             size = chunk_bytes()
             per_chunk = min(max(size // step_bytes, 1), _CHUNK_STEPS)
-            ahead = max(_SELECTION_ROWS, size // 256) // (per_chunk * rows)
-            most = per_chunk * min(max(ahead, 1), 64)
+            most = per_chunk * min(max(_SELECTION_ROWS // (per_chunk * rows), 1), _SELECTION_CHUNKS)
             yield run[: min(count, most)], per_chunk
             run, count = run[min(count, most) :], min(max(count * 4, per_chunk), most)
 
@@ -189,6 +189,8 @@ def read(
                 horizon = span_starts[row_starts[min(stop + _CHUNKS_AHEAD * per_chunk, len(steps))]]
                 coming, announced = slice(max(announced, pieces.start), horizon), horizon
                 array.announce(spans.starts[coming], spans.lengths[coming])
+                if later and stop == len(steps):  # so that the next block's start is under way
+                    array.announce(*(column[: pieces.stop - pieces.start] for column in later[1:]))
             tokens = array.read(spans.starts[pieces], spans.lengths[pieces])
         blanked = stretches_in(blanks, low, high)
         fill(tokens, blanked, 0)

@@ -62,9 +62,20 @@ def _shaped(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Setting
                 mask[row, visible[row] :] = 0
         return Collated(inputs, tokens.size - rows)
 
+    return Collated(
+        _kept_apart(inputs, starts, visible, breaks, settings), tokens.size - len(breaks)
+    )
+
+
+def _kept_apart(
+    inputs: dict[str, Any], starts: list[int], visible: list[int], breaks: Ints, settings: Settings
+) -> dict[str, Any]:
+    """With positions that restart, and no loss, at each break."""
+    (_, targets), shift = inputs.values(), int(settings.shift)
+    width = targets.shape[1]
     # Each segment's start in the inputs. A row's padding is a segment of its own.
-    offsets = [0, *itertools.accumulate(visible if settings.flatten else [width] * len(sizes))]
-    found, row = {*offsets, *(offsets[row] + visible[row] for row in short)}, 0
+    offsets = [0, *itertools.accumulate(visible if settings.flatten else [width] * len(visible))]
+    found, row = {*offsets, *map(operator.add, offsets, visible)}, 0
     for start in breaks.tolist():
         while start >= starts[row + 1]:
             row += 1
@@ -86,7 +97,7 @@ def _shaped(tokens: NDArray[Any], lengths: Ints, breaks: Ints, settings: Setting
     if settings.flatten:
         inputs |= {f"cu_seq_lens_{side}": np.array(edges, np.int32) for side in "qk"}
         inputs |= dict.fromkeys(["max_length_q", "max_length_k"], max(segments))
-    return Collated(inputs, tokens.size - len(breaks))
+    return inputs
 
 
 def input_lengths(lengths: Ints, settings: Settings) -> Ints:

@@ -7,7 +7,7 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.array import groups, starts_of
 from tokenreel.store.manifest import Count
 from tokenreel.stream.documents import Document, decoder, describe_documents
-from tokenreel.stream.selection import Selector, Share, rank_of
+from tokenreel.stream.selection import Selector, Share, WorldSize, rank_of
 from tokenreel.values import Value
 
 # So that a reply fits a client's usual 4 MiB limit.
@@ -16,7 +16,7 @@ _MOST_TOKENS, _MOST_PIECES = 2**17, 4096
 
 class StepQuery(Value, frozen=True, kw_only=True):
     step: Count = 0
-    world_size: Count = 1
+    world_size: WorldSize = 1
     first_row: Count = 0
     page_rows: Count = 0  # 0 gives as many as fit a reply
 
@@ -52,7 +52,6 @@ def explain(selector: Selector, query: StepQuery) -> Explanation:
     plan, ordering, array, step = selector.plan, selector.ordering, selector.array, query.step
     seed, timeline = plan.settings.seed, ordering.timeline
     ordering.check_steps(range(step, step + 1))
-    Share(0, query.world_size).check(0)
     _, positions = selector.positions(seed, range(step, step + 1), Share())
     if query.first_row >= len(positions):
         raise UsageError(f"step {step} has no row {query.first_row}: it has {len(positions)}.")

@@ -12,7 +12,7 @@ from tokenreel.store.origins import Wanted
 from tokenreel.stream.amend import Steps
 from tokenreel.stream.documents import Document, describe_documents, find_documents
 from tokenreel.stream.plan import DocumentRef
-from tokenreel.stream.selection import Selector, Share, rank_of
+from tokenreel.stream.selection import Selector, Share, WorldSize, rank_of
 from tokenreel.values import Value
 
 _MOST_DOCUMENTS, _MOST_PLACES = 1000, 100_000
@@ -25,7 +25,7 @@ class DocumentQuery(Value, frozen=True, kw_only=True):
     document: DocumentRef | None = None
     steps: Steps | None = None
     step: Count = 0  # without `steps`: look through the first whole pass from this one on
-    world_size: Count = 1
+    world_size: WorldSize = 1
 
 
 class Place(Value, frozen=True, order=True):
@@ -47,7 +47,6 @@ class Locations(Value, frozen=True):
 
 
 def locate(selector: Selector, query: DocumentQuery) -> Locations:
-    Share(0, query.world_size).check(0)
     found, room = [], _MOST_PLACES
     for source, number in _documents(selector, query):
         steps = _steps(selector, source, query)

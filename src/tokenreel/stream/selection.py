@@ -1,8 +1,9 @@
 """Chooses one rank's rows for a run of steps, and finds their spans. It reads no tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -18,6 +19,8 @@ from tokenreel.stream.plan import DocumentRef, Plan
 from tokenreel.stream.quarantine import Quarantine, no_document
 from tokenreel.stream.resolve import too_small
 from tokenreel.wording import suggest
+
+WorldSize = Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
 
 
 class Share(NamedTuple):

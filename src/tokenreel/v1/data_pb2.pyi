@@ -157,7 +157,7 @@ class Settings(google.protobuf.message.Message):
     allow_unfinished: builtins.bool
     """Read the part of an unfinished dataset that exists now."""
     @property
-    def row_ids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RowId]:
+    def row_ids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RowRef]:
         """An epoch is exactly these rows, in this order."""
 
     @property
@@ -188,7 +188,7 @@ class Settings(google.protobuf.message.Message):
         bucket_steps: builtins.int = ...,
         shuffle: builtins.str = ...,
         block_rows: builtins.int = ...,
-        row_ids: collections.abc.Iterable[global___RowId] | None = ...,
+        row_ids: collections.abc.Iterable[global___RowRef] | None = ...,
         max_rows: builtins.int = ...,
         sources: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
@@ -209,25 +209,25 @@ class Settings(google.protobuf.message.Message):
 global___Settings = Settings
 
 @typing.final
-class RowId(google.protobuf.message.Message):
+class RowRef(google.protobuf.message.Message):
     """A row of a source."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SOURCE_FIELD_NUMBER: builtins.int
-    ID_FIELD_NUMBER: builtins.int
+    ROW_ID_FIELD_NUMBER: builtins.int
     source: builtins.str
     """May be empty when the run has one source."""
-    id: builtins.int
+    row_id: builtins.int
     def __init__(
         self,
         *,
         source: builtins.str = ...,
-        id: builtins.int = ...,
+        row_id: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["row_id", b"row_id", "source", b"source"]) -> None: ...
 
-global___RowId = RowId
+global___RowRef = RowRef
 
 @typing.final
 class Change(google.protobuf.message.Message):
@@ -472,7 +472,7 @@ class Steps(google.protobuf.message.Message):
 global___Steps = Steps
 
 @typing.final
-class Dataset(google.protobuf.message.Message):
+class Info(google.protobuf.message.Message):
     """What a dataset holds."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -517,12 +517,12 @@ class Dataset(google.protobuf.message.Message):
         VALUE_FIELD_NUMBER: builtins.int
         key: builtins.str
         @property
-        def value(self) -> global___Source: ...
+        def value(self) -> global___SourceInfo: ...
         def __init__(
             self,
             *,
             key: builtins.str = ...,
-            value: global___Source | None = ...,
+            value: global___SourceInfo | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
@@ -565,7 +565,7 @@ class Dataset(google.protobuf.message.Message):
         """The recipe's weights, if it gave any."""
 
     @property
-    def sources(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Source]: ...
+    def sources(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___SourceInfo]: ...
     def __init__(
         self,
         *,
@@ -580,7 +580,7 @@ class Dataset(google.protobuf.message.Message):
         bos_id: builtins.int | None = ...,
         special_ids: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
-        sources: collections.abc.Mapping[builtins.str, global___Source] | None = ...,
+        sources: collections.abc.Mapping[builtins.str, global___SourceInfo] | None = ...,
         boundaries: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "eos_id", b"eos_id"]) -> builtins.bool: ...
@@ -590,10 +590,10 @@ class Dataset(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eos_id", b"_eos_id"]) -> typing.Literal["eos_id"] | None: ...
 
-global___Dataset = Dataset
+global___Info = Info
 
 @typing.final
-class Source(google.protobuf.message.Message):
+class SourceInfo(google.protobuf.message.Message):
     """A named body of documents."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -606,30 +606,30 @@ class Source(google.protobuf.message.Message):
         VALUE_FIELD_NUMBER: builtins.int
         key: builtins.str
         @property
-        def value(self) -> global___Split: ...
+        def value(self) -> global___SplitInfo: ...
         def __init__(
             self,
             *,
             key: builtins.str = ...,
-            value: global___Split | None = ...,
+            value: global___SplitInfo | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     SPLITS_FIELD_NUMBER: builtins.int
     @property
-    def splits(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Split]: ...
+    def splits(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___SplitInfo]: ...
     def __init__(
         self,
         *,
-        splits: collections.abc.Mapping[builtins.str, global___Split] | None = ...,
+        splits: collections.abc.Mapping[builtins.str, global___SplitInfo] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["splits", b"splits"]) -> None: ...
 
-global___Source = Source
+global___SourceInfo = SourceInfo
 
 @typing.final
-class Split(google.protobuf.message.Message):
+class SplitInfo(google.protobuf.message.Message):
     """The size of one split of a source."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -649,7 +649,7 @@ class Split(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["documents", b"documents", "shards", b"shards", "tokens", b"tokens"]) -> None: ...
 
-global___Split = Split
+global___SplitInfo = SplitInfo
 
 @typing.final
 class ListDatasetsRequest(google.protobuf.message.Message):
@@ -704,16 +704,16 @@ class DescribeDatasetResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    DATASET_FIELD_NUMBER: builtins.int
+    INFO_FIELD_NUMBER: builtins.int
     @property
-    def dataset(self) -> global___Dataset: ...
+    def info(self) -> global___Info: ...
     def __init__(
         self,
         *,
-        dataset: global___Dataset | None = ...,
+        info: global___Info | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["dataset", b"dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
 
 global___DescribeDatasetResponse = DescribeDatasetResponse
 
@@ -827,7 +827,9 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     run: builtins.str
     """A label that the ranks of one run share, for ListStreams."""
     message_bytes: builtins.int
-    """The most token bytes in a message, unless one step has more; 1 MiB if unset. Larger is faster."""
+    """The most token bytes in a message, unless one step has more; 1 MiB if unset. Larger is faster,
+    up to 4 MiB. A busy server sends less.
+    """
     @property
     def plan(self) -> global___Plan: ...
     @property

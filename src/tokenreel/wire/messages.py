@@ -58,7 +58,7 @@ def read_value(message: Message, kind: type[V]) -> V:
 def settings_message(settings: Settings) -> pb.Settings:
     fields = plain(settings) | {"sources": named_sources(settings)}
     rows = (("", row) if isinstance(row, int) else row for row in settings.row_ids or ())
-    fields["row_ids"] = [pb.RowId(source=source, id=row_id) for source, row_id in rows]
+    fields["row_ids"] = [pb.RowRef(source=source, row_id=row_id) for source, row_id in rows]
     return pb.Settings(**fields)
 
 
@@ -82,7 +82,7 @@ def read_settings(message: pb.Settings) -> Settings:
     fields = fields_of(message)
     if message.row_ids:
         fields["row_ids"] = [
-            (row.source, row.id) if row.source else row.id for row in message.row_ids
+            (row.source, row.row_id) if row.source else row.row_id for row in message.row_ids
         ]
     return make_settings(fields, {})
 
@@ -109,16 +109,16 @@ def read_cursor(message: pb.Cursor) -> Cursor:
     return Cursor(message.seed, message.epoch, message.offset)
 
 
-def info_message(info: Info) -> pb.Dataset:
+def info_message(info: Info) -> pb.Info:
     fields = plain(info)
     fields["sources"] = {
-        name: pb.Source(splits={split: pb.Split(**size) for split, size in splits.items()})
+        name: pb.SourceInfo(splits={split: pb.SplitInfo(**size) for split, size in splits.items()})
         for name, splits in fields["sources"].items()
     }
-    return pb.Dataset(**fields)
+    return pb.Info(**fields)
 
 
-def read_info(message: pb.Dataset) -> Info:
+def read_info(message: pb.Info) -> Info:
     fields = fields_of(message)
     sources = {name: source.get("splits", {}) for name, source in fields.get("sources", {}).items()}
     return convert(fields | {"sources": sources}, Info, "the server's reply")
