@@ -39,7 +39,7 @@ def test_health_reflection_list_and_describe(server, stub):
             reflected.FindFileContainingSymbol("tokenreel.v1.DataService").package == "tokenreel.v1"
         )
     assert stub.ListDatasets(pb.ListDatasetsRequest()).datasets == ["mix"]
-    dataset = stub.DescribeDataset(pb.DescribeDatasetRequest(dataset="mix")).dataset
+    dataset = stub.DescribeDataset(pb.DescribeDatasetRequest(dataset="mix")).info
     assert sum(split.documents for split in dataset.sources["prose"].splits.values()) == 60
 
 
@@ -58,7 +58,7 @@ def test_get_batch_walks_the_same_stream_as_a_loader(stub, mix):
             batch.cursor.offset,
         )
         assert [list(row.tokens) for row in reply.rows] == batch["input_ids"].tolist()
-        assert [(row.source, row.id) for row in reply.rows] == list(
+        assert [(row.source, row.row_id) for row in reply.rows] == list(
             zip(batch.sources, batch.row_ids, strict=True)
         )
         for row in reply.rows:

@@ -20,7 +20,7 @@ from tokenreel.stream.settings import Settings
 MAX_STEP_TOKENS = 2**26  # for one rank
 POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 
-_CHUNKS_AHEAD = 8  # announced to the kernel, while the data is cold
+_CHUNKS_AHEAD = 1  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
 _SELECTION_ROWS, _SELECTION_CHUNKS = 16_384, 64
