@@ -18,7 +18,7 @@ from benchmarks.measure import Bench, compare, serving
 from benchmarks.reading import SEQ_LEN, write_flat
 
 _GIGABYTES = 4
-# Of the data is read in a round. By 5%, the kernel's read-ahead has brought in all of it for the
+# Of the data is read in a round. By 5%, the kernel's read-ahead has cached much of it for the
 # loop, which data larger than memory would not allow.
 _SHARES = {"Reading cold data": 0.01, "Reading 5% of cold data": 0.05}
 _THREADS = 32
