@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 
 import pytest
 import torch
@@ -55,8 +56,17 @@ def test_text_and_origins_are_those_of_the_input(tmp_path, gpt2):
         loader.locate(input="b.jsonl", line=1)
 
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     for more in ((), ("--full",), ("--json",)):
-        said = run("explain", tmp_path / "data", *flags, "--step", 0, *more).stdout
+        said = run(
+            "explain",
+            tmp_path / "data",
+            *flags,
+            "--step",
+            0,
+            *more,
+            env=None if more else ascii_only,
+        ).stdout
         assert "bell\\" in said
         assert not set(said) & set("\a\x1b\x9b\u202e")
 

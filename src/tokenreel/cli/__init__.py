@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # imports make many objects, and few cycles
     atexit.register(gc.freeze)  # nor is there a need to look for them on the way out
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a corpus has more than any locale can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("tokenreel")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

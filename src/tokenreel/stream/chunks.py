@@ -23,7 +23,8 @@ POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 _CHUNKS_AHEAD = 1  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
 # The order costs little for each row but much for each call, so it is computed well ahead.
-_SELECTION_ROWS, _SELECTION_CHUNKS = 16_384, 64
+# A selected row takes memory, so where chunks are kept small, so are selections.
+_LEAST_SELECTED, _CHUNK_BYTES_A_ROW, _SELECTION_CHUNKS = 4096, 256, 64
 
 
 Size = Callable[[], int]  # asked again as the stream goes on
@@ -127,7 +128,8 @@ def chunks(
     while block:
         selection, some, per_chunk = block
         # The next block tells what to read ahead, but must not delay the first batch.
-        block = next(blocks, None) if some.start > steps.start or selector.array.remote else None
+        ahead = selector.array.remote or (temperature.cold and some.start > steps.start)
+        block = next(blocks, None) if ahead else None
         later = block[0].spans if block else None
         yield from read(selector, selection, seed, some, per_chunk, temperature, later)
         block = block or next(blocks, None)
@@ -144,7 +146,8 @@ def _blocks(
         while run:
             size = chunk_bytes()
             per_chunk = min(max(size // step_bytes, 1), _CHUNK_STEPS)
-            most = per_chunk * min(max(_SELECTION_ROWS // (per_chunk * rows), 1), _SELECTION_CHUNKS)
+            selected = max(size // _CHUNK_BYTES_A_ROW, _LEAST_SELECTED)
+            most = per_chunk * min(max(selected // (per_chunk * rows), 1), _SELECTION_CHUNKS)
             yield run[: min(count, most)], per_chunk
             run, count = run[min(count, most) :], min(max(count * 4, per_chunk), most)
 

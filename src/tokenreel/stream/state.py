@@ -44,7 +44,11 @@ def save_state(plan: str, cursor: Cursor) -> dict[str, Any]:
 
 def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     what = "cannot resume: this is not the result of Loader.state_dict()"
-    if isinstance(state, Mapping) and state.get("format", _FORMAT) != _FORMAT:
+    if (
+        isinstance(state, Mapping)
+        and type(state.get("format")) is int
+        and state["format"] != _FORMAT
+    ):
         raise MismatchError(
             f"cannot resume: the state has format version {state['format']}, and this tokenreel "
             f"reads version {_FORMAT}. Upgrade tokenreel."
