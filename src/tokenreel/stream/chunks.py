@@ -178,7 +178,7 @@ def read(
         documents -= selector.document_bases[selection.sources]
 
     cursors = selector.ordering.timeline.cursors(seed, steps)
-    announced = 0
+    announced, temperature.announced = temperature.announced, 0
     for first in range(0, len(steps), per_chunk):
         stop = min(first + per_chunk, len(steps))
         rows = slice(row_starts[first], row_starts[stop])
@@ -190,10 +190,14 @@ def read(
         with temperature.measuring():
             if temperature.cold:
                 horizon = span_starts[row_starts[min(stop + _CHUNKS_AHEAD * per_chunk, len(steps))]]
-                coming, announced = slice(max(announced, pieces.start), horizon), horizon
+                coming, announced = (
+                    slice(max(announced, pieces.start), horizon),
+                    max(announced, horizon),
+                )
                 array.announce(spans.starts[coming], spans.lengths[coming])
                 if later and stop == len(steps):  # so that the next block's start is under way
-                    array.announce(*(column[: pieces.stop - pieces.start] for column in later[1:]))
+                    temperature.announced = count = pieces.stop - pieces.start
+                    array.announce(later.starts[:count], later.lengths[:count])
             tokens = array.read(spans.starts[pieces], spans.lengths[pieces])
         blanked = stretches_in(blanks, low, high)
         fill(tokens, blanked, 0)

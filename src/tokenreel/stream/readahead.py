@@ -11,6 +11,7 @@ _PATIENCE = 64  # chunks that need no disk, after which the data counts as warm
 class Temperature:
     def __init__(self) -> None:
         self._cold_for = 1  # the first chunk is small, and hints show whether it is on disk
+        self.announced = 0  # of the next selection's spans, before it began
 
     @property
     def cold(self) -> bool:
