@@ -21,6 +21,7 @@ from tokenreel.errors import InputError, TokenreelError
 from tokenreel.store.files import write_file
 from tokenreel.store.manifest import Commit, Manifest, Split
 from tokenreel.store.writer import Writer, unit_stem
+from tokenreel.wording import file_name
 
 _TOKENS_PER_BYTE = 0.25  # a guess, until the first unit is measured
 
@@ -207,7 +208,7 @@ class Lane:
             input, part, _, _, last = task.pieces[index]
             last = last and (outcome.complete or index + 1 < len(outcome.readings))
             offset = part.start if isinstance(part, Lines) else 0
-            path = os.fsencode(input.path).decode(errors="backslashreplace")
+            path = file_name(input.path)
             readings.append(
                 Reading(input.name, path, input.size, input.stamp, items, offset, last, sha256)
             )

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, NotFoundError
-from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream

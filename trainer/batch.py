@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 from tokenreel.order.timeline import Cursor
-from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.chunks import Chunk
 from tokenreel.stream.collate import collate
 from tokenreel.stream.digest import digest_rows

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, UnavailableError
-from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.chunks import Chunk, Request, Waiting
 from tokenreel.stream.plan import Plan

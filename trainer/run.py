@@ -27,6 +27,7 @@ from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.connection import Connection
 from tokenreel.trainer.ranks import Ranks
 from tokenreel.values import Value, convert, plain
+from tokenreel.wording import file_name
 
 log = logging.getLogger("tokenreel")
 
@@ -188,7 +189,7 @@ class Run:
             steps = range(self._max_steps)
         fields = {
             "id": None if id is None else str(id).encode(errors="replace").decode(),
-            "input": input and os.fsencode(input).decode(errors="backslashreplace"),
+            "input": input and file_name(input),
             "line": line,
             "document": None if document is None else as_reference(document),
             "steps": as_steps("steps", steps),

@@ -18,7 +18,7 @@ from tokenreel.builder.inputs.remote import list_objects
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
-from tokenreel.wording import listed
+from tokenreel.wording import file_name, listed
 
 _ABOUT = re.compile(r"(readme[\w-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
@@ -223,7 +223,7 @@ class Listing:
 
     def _input(self, name: str, format: str) -> Input:
         real = self._real.pop(name, None) or self._access.local(self._base / name, name)
-        name = os.fsencode(name).decode(errors="backslashreplace")
+        name = file_name(name)
         try:
             info = os.stat(real)
         except OSError as error:

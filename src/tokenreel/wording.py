@@ -1,6 +1,7 @@
 """Pieces of the messages that people read."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -25,6 +26,15 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 def printable(text: str) -> str:
     """Text from a corpus or a file name, with no control character left for a terminal to obey."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def file_name(path: str | os.PathLike[str]) -> str:
+    r"""A path as valid text, with escapes for the bytes that are not UTF-8.
+
+    >>> print(file_name(os.fsdecode(b"caf\xe9.txt")))
+    caf\xe9.txt
+    """
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def amount(count: float, units: Sequence[str] = ("", "K", "M", "B", "T")) -> str:

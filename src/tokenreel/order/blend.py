@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.order.keys import Ints
+from tokenreel.arrays import Ints
 from tokenreel.order.mixture import MAX_POSITION, Mixture
 from tokenreel.order.passes import Passes
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenreel.order.keys import Ints
+from tokenreel.arrays import Ints, ceil_div
 from tokenreel.order.mixture import MAX_POSITION
 
 
@@ -15,7 +15,7 @@ class Epochs:
     def __init__(self, lengths: Sequence[tuple[int, int]]) -> None:
         self._starts, self._numbers, self._lengths = [0], [0], [lengths[0][1]]
         for position, rows in lengths[1:]:
-            passed = max(-((self._starts[-1] - position) // self._lengths[-1]), 0)
+            passed = max(ceil_div(position - self._starts[-1], self._lengths[-1]), 0)
             self._starts.append(self._starts[-1] + passed * self._lengths[-1])
             self._numbers.append(self._numbers[-1] + passed)
             self._lengths.append(rows)

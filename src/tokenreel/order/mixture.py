@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tokenreel.order.keys import Ints
+from tokenreel.arrays import Ints
 
 # Within these bounds a float estimate of the split is off by at most one, and the remainder that
 # corrects it fits in 64 bits.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.order.keys import Ints
+from tokenreel.arrays import Ints, ceil_div
 from tokenreel.order.mixture import MAX_POSITION
 
 
@@ -24,7 +24,15 @@ class Segment(NamedTuple):
 
 
 class Passes:
-    """Each segment repeats, as one pass after another, until its source's next segment starts."""
+    """The passes that a run makes over each of its sources, as a list of segments for each.
+
+    A segment repeats, as one pass after another, until its source's next segment starts.
+
+    >>> passes = Passes(sources=1, most=3)
+    >>> passes.grow(drawn=np.array([0]), sizes=np.array([10]))
+    >>> passes.number(source=0, draw=25), passes.limits.tolist()
+    (2, [30])
+    """
 
     def __init__(self, sources: int, most: int) -> None:
         self._most, self._segments = most, [[Segment(0, 0, 0, 0)] for _ in range(sources)]
@@ -37,7 +45,7 @@ class Passes:
             segments, size = self._segments[source], int(sizes[source])
             draw, number, _, old = segments[-1]
             if (since := int(drawn[source]) - draw) > 0:
-                begun = -(-since // old)
+                begun = ceil_div(since, old)
                 draw, number = draw + begun * old, number + begun
             else:
                 segments.pop()

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokenreel.order.keys import Ints, Keys, as_keys, derive, mix
+from tokenreel.arrays import Ints
+from tokenreel.order.keys import Keys, as_keys, derive, mix
 
 _ROUNDS = 8
 _SMALLEST_BASE = 4  # two-valued digits would reach few of a tiny range's permutations

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.order.keys import Ints, Keys, as_keys, derive
+from tokenreel.arrays import Ints, ceil_div
+from tokenreel.order.keys import Keys, as_keys, derive
 from tokenreel.order.permutation import permute, unpermute
 
 _Direction = Callable[[Ints, Ints, Keys, int], Ints]
@@ -61,7 +62,7 @@ def _unblock(ids: Ints, sizes: Ints, keys: Keys, block: int) -> Ints:
 
 def _gap(sizes: Ints, keys: Keys, block: int) -> tuple[Ints, Ints, Ints]:
     """The short last block moves like any other, and the places after it close the gap."""
-    blocks = -(-sizes // block)
+    blocks = ceil_div(sizes, block)
     gap = blocks * block - sizes
     return blocks, (unpermute(blocks - 1, blocks, keys) + 1) * block - gap, gap
 

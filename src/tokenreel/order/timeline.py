@@ -8,16 +8,19 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tokenreel.arrays import Ints, ceil_div
 from tokenreel.errors import UsageError
 from tokenreel.order.epochs import Epochs
-from tokenreel.order.keys import Ints
 from tokenreel.order.mixture import MAX_POSITION
 
 EpochEnd = Literal["partial", "drop", "carry"]
 
 
 class Cursor(NamedTuple):
-    """A place in a run. `offset` counts rows of the global order, never batches or ranks."""
+    """A place in a run. `offset` counts rows of the global order, never batches or ranks.
+
+    With steps of 256 rows, step 3 starts at `Cursor(seed=0, epoch=0, offset=768)`.
+    """
 
     seed: int
     epoch: int
@@ -53,13 +56,19 @@ class _Stretch(NamedTuple):
 
     def step_from(self, position: int) -> int:
         periods, offset = divmod(position - self.start, self.period)
-        within = min(-(-offset // self.batch_size), self.steps_per_period)
+        within = min(ceil_div(offset, self.batch_size), self.steps_per_period)
         return self.first_step + periods * self.steps_per_period + within
 
 
 class Timeline:
-    """The run has rows at positions below `end`. Steps that touch a range in `skips` keep their
-    numbers, but are not delivered.
+    """A run's steps: which positions of the global order each one has.
+
+    The run has rows at positions below `end`. Steps that touch a range in `skips` keep their
+    numbers, but are not delivered. With epochs of ten rows and steps of four:
+
+    >>> timeline = Timeline(Epochs([(0, 10)]), [Resize(0, 4)], "partial")
+    >>> timeline.span(2), timeline.cursor(seed=0, step=4)
+    (range(8, 10), Cursor(seed=0, epoch=1, offset=4))
     """
 
     def __init__(
@@ -226,7 +235,7 @@ def _stretches(epochs: Epochs, sizes: Sequence[Resize], epoch_end: EpochEnd) -> 
             period, stop = 2 * MAX_POSITION, MAX_POSITION
         elif offset:
             stop = position + period
-        steps = period // batch_size if epoch_end == "drop" else -(-period // batch_size)
+        steps = period // batch_size if epoch_end == "drop" else ceil_div(period, batch_size)
         stretch = _Stretch(step, position, batch_size, period, steps)
         if coming:
             at = max(coming[-1].position, position)

@@ -1,37 +1,23 @@
 """Shards read as one long array of tokens."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints, by_shard, groups, ranges, scatter, starts_of
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR
-from tokenreel.store.mappings import Ints, Mapping, gather, gather_is_safe, will_need
 from tokenreel.store.shard import END
-from tokenreel.store.tracked import StoredFile
-
-__all__ = [
-    "Ints",
-    "Pieces",
-    "ShardFiles",
-    "TokenArray",
-    "by_shard",
-    "concatenate",
-    "groups",
-    "ranges",
-    "starts_of",
-]
-
-
-_Held = tuple[StoredFile, Mapping, object]
+from tokenreel.store.stored import RangeReader, Ranges, StoredFile
 
 
 @dataclass(eq=False, slots=True)
 class ShardFiles:
+    """The files of one shard."""
+
     tokens: StoredFile
     ends: StoredFile  # small, so it is always hashed before its first use
     origins: StoredFile
@@ -54,15 +40,17 @@ class ShardFiles:
 
 @dataclass(frozen=True, eq=False)
 class TokenArray:
+    """Shards end to end, with their tokens and their documents each numbered from zero."""
+
     dtype: np.dtype[Any]
     shards: Sequence[ShardFiles]
-    token_starts: Ints  # of each shard, then the total
-    document_starts: Ints
+    token_starts: Ints  # (shards + 1,)
+    document_starts: Ints  # (shards + 1,)
     mixed: bool = False  # some shards are narrower than `dtype`
 
     @property
-    def remote(self) -> bool:
-        return bool(self.shards) and self.shards[0].tokens.remote
+    def reader(self) -> RangeReader:
+        return self.shards[0].tokens.reader
 
     @property
     def tokens(self) -> int:
@@ -77,31 +65,24 @@ class TokenArray:
         return TokenArray(self.dtype, self.shards[:shards], *starts, self.mixed)
 
     def read(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
-        """The tokens of many spans, end to end, from files that were unchanged throughout."""
-        parts = self._split(starts, lengths)
-        if not (self.mixed or self.remote):
-            return self._copy(*parts).view(self.dtype)
-        edges = starts_of(parts[2])
+        """The tokens of many spans, end to end."""
+        if not len(starts):
+            return np.empty(0, self.dtype)
+        shards, starts, lengths = self._split(starts, lengths)
+        if not self.mixed:
+            return self.reader.read(self._ranges(shards, starts, lengths)).view(self.dtype)
+        edges = starts_of(lengths)
         tokens = np.empty(edges[-1], self.dtype)
-        for number, where in groups(parts[0]):  # one at a time, so that a cache need hold no more
-            data = self._copy(*(part[where] for part in parts))
-            data, done = data.view(f"<u{self.shards[number].token_size}"), 0
-            for at, length in zip(edges[where].tolist(), parts[2][where].tolist(), strict=True):
-                tokens[at : at + length] = data[done : done + length]
-                done += length
+        token_sizes = np.array([self.shards[shard].token_size for shard in shards.tolist()])
+        for token_size, where in groups(token_sizes):
+            data = self.reader.read(self._ranges(shards[where], starts[where], lengths[where]))
+            scatter(data.view(f"<u{token_size}"), tokens, edges[where], lengths[where])
         return tokens
 
     def announce(self, starts: Ints, lengths: Ints) -> None:
-        """Start reading spans from disk, without waiting for them."""
-        if len(starts) and not self.remote:
-            addresses, sizes, _held = self._locate(*self._split(starts, lengths))
-            will_need(addresses, sizes)
-
-    def fetch_ahead(self, starts: Ints, lengths: Ints) -> None:
-        """Start fetching remote shards, in the order that these spans need them."""
-        shards = [self.shards[n] for n in dict.fromkeys(self._split(starts, lengths)[0].tolist())]
-        if shards:
-            shards[0].tokens.fetch_ahead(shard.tokens for shard in shards)
+        """Start to bring spans in from the disk or the bucket, without waiting for them."""
+        if len(starts):
+            self.reader.announce(self._ranges(*self._split(starts, lengths)))
 
     def _split(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         """Spans, cut at the edges of shards: each part's shard, start in that, and length."""
@@ -114,26 +95,14 @@ class TokenArray:
             lengths = np.minimum(stops[span], edges[shard + 1]) - starts
         return shard, starts - edges[shard], lengths
 
-    def _copy(self, shard: Ints, starts: Ints, lengths: Ints) -> NDArray[Any]:
-        for _ in range(3):  # files may have been replaced by good copies
-            addresses, sizes, held = self._locate(shard, starts, lengths)
-            if not gather_is_safe() and _changed(held):
-                continue
-            data = gather(addresses, sizes)
-            if not _changed(held) and data is not None:
-                return data
-        folder = os.path.dirname(held[0][0].path)
-        raise DataError(f"the disk failed to read a shard in or near {folder}. {REPAIR}")
-
-    def _locate(self, shard: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, list[_Held]]:
-        """Addresses and sizes in memory, which are valid while the mappings are held."""
-        numbers = sorted(set(shard.tolist()))
-        shards = [self.shards[number] for number in numbers]
-        held: list[_Held] = [(s.tokens, *s.tokens.mapping(scattered=True)) for s in shards]
-        bases = np.array([mapping.address + file.offset for file, mapping, _ in held], np.int64)
-        which = np.searchsorted(numbers, shard)
-        width = np.array([s.token_size for s in shards], np.int64)[which]
-        return bases[which] + starts * width, lengths * width, held
+    def _ranges(self, shards: Ints, starts: Ints, lengths: Ints) -> Ranges:
+        """The bytes of the parts that `_split` gives."""
+        numbers = sorted(set(shards.tolist()))
+        used = [self.shards[number] for number in numbers]
+        owners = np.searchsorted(numbers, shards)
+        token_sizes = np.array([shard.token_size for shard in used], np.int64)[owners]
+        files = [shard.tokens for shard in used]
+        return Ranges(files, owners, starts * token_sizes, lengths * token_sizes)
 
     def document_at(self, positions: Ints) -> Ints:
         """The number of the document that holds each position."""
@@ -164,14 +133,11 @@ class TokenArray:
 
 
 class Pieces(NamedTuple):
-    edges: Ints  # with the spans laid end to end: where each piece starts, then the total
-    documents: Ints
-    starts: Ints  # in its document
+    """The parts of documents that some spans are made of."""
 
-
-def _changed(held: list[_Held]) -> int:
-    """How many files are not as they were mapped. Each is looked at, so one retry serves all."""
-    return sum(file.check() != stamp for file, _, stamp in held)
+    edges: Ints  # (pieces + 1,) where each starts, with the spans laid end to end
+    documents: Ints  # (pieces,)
+    starts: Ints  # (pieces,) in its document
 
 
 def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:
@@ -188,29 +154,3 @@ def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:
         starts_of(np.concatenate([np.diff(array.document_starts) for array in arrays])),
         len(dtypes) > 1,
     )
-
-
-def starts_of(lengths: Sequence[int] | Ints) -> Ints:
-    """Where each of these lengths starts when laid end to end, then their total."""
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:], dtype=np.int64)
-    return starts
-
-
-def ranges(firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """Lay range(first, first + count) end to end: each element's range, and its value."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) + (firsts - starts_of(counts)[:-1])[owner]
-
-
-def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct key, and the indexes that have it."""
-    order = np.argsort(keys, kind="stable")
-    distinct, firsts = np.unique(keys[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
-
-
-def by_shard(starts: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-    """Group values by their shard: its number, their indexes, and their offsets in it."""
-    for shard, where in groups(starts.searchsorted(values, "right") - 1):
-        yield shard, where, values[where] - starts[shard]

@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import UsageError
 from tokenreel.pool import Pool, usable_cores
-from tokenreel.store.array import Ints, ShardFiles
+from tokenreel.store.array import ShardFiles
 from tokenreel.store.files import cache_home
 from tokenreel.store.mappings import Mapping
 from tokenreel.store.shard import END

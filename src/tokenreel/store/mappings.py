@@ -14,9 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints
 from tokenreel.store.files import unreadable
-
-Ints = NDArray[np.int64]
 
 _MOST_MAPPINGS = 32_768  # half of Linux's usual vm.max_map_count
 _MOST_SPANS = 1024  # in one system call

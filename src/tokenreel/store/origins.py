@@ -15,7 +15,7 @@ import msgspec
 
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR, unreadable
-from tokenreel.store.tracked import StoredFile
+from tokenreel.store.stored import StoredFile
 
 _LONGEST_RUN = 1024
 _FIRST = re.compile(rb'\{"first":(\d+)')

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenreel.arrays import starts_of
 from tokenreel.errors import DataError, NotFoundError
-from tokenreel.store.array import ShardFiles, TokenArray, concatenate, starts_of
+from tokenreel.store.array import ShardFiles, TokenArray, concatenate
 from tokenreel.store.files import REPAIR, place_of
 from tokenreel.store.manifest import SPLITS, File, Shard, Status
 from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.records import Head, read_head
 from tokenreel.store.shard import DTYPES, END, KINDS
-from tokenreel.store.tracked import StoredFile, TrackedFile, Trust
+from tokenreel.store.stored import StoredFile
+from tokenreel.store.tracked import TrackedFile, Trust
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
 

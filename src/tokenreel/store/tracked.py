@@ -1,61 +1,19 @@
 """A dataset's file, watched so that a cut, replaced or deleted one is never read as good."""
 
-import abc
-import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import BinaryIO, NamedTuple
 
 from tokenreel.errors import AccessError, DataError
 from tokenreel.store.files import check_size, damaged, place_of, sha256_of, unreadable
 from tokenreel.store.manifest import File
+from tokenreel.store.mapped import MappedReader
 from tokenreel.store.mappings import Mapping, cached_mapping
+from tokenreel.store.stored import Stamp, StoredFile
 
-Stamp = tuple[int, int, int]
 _hashing = [threading.Lock() for _ in range(64)]  # streams that want one file hash it once
-
-
-class StoredFile(abc.ABC):
-    """`size` bytes, from `offset` in the file at `path`."""
-
-    __slots__ = ()
-    path: str
-    size: int
-    sha256: str
-    offset = 0
-    remote = False
-
-    @abc.abstractmethod
-    def check(self) -> Stamp:
-        """What was copied from a mapping is good if this then gives the mapping's stamp."""
-
-    @abc.abstractmethod
-    def open(self) -> BinaryIO: ...
-
-    @abc.abstractmethod
-    def mapping(self, scattered: bool = False) -> tuple[Mapping, Stamp]:
-        """Of the whole file. `scattered` is for `gather`, and is not checked until afterwards."""
-
-    @staticmethod
-    def fetch_ahead(files: Iterable["StoredFile"]) -> None:
-        """Start to fetch the first of these, without waiting. Local files need nothing."""
-        return
-
-    def view(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """For reading in place. Touching a part that is cut off later kills the process."""
-        return np.asarray(self.mapping()[0])[self.offset :][: self.size].view(dtype)
-
-    def read(self) -> bytes:
-        with self.open() as file:
-            data = file.read()
-        if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise damaged(self.path)
-        return data
 
 
 class Trust(NamedTuple):
@@ -84,6 +42,7 @@ class TrackedFile(StoredFile):
     """Trusted as first seen. If its inode or times then change, its sha256 decides."""
 
     __slots__ = ("_bad", "_good", "_trust", "_whole", "offset", "path", "sha256", "size")
+    reader = MappedReader()
 
     def __init__(self, root: Path, file: File, trust: Trust) -> None:
         self.path, self.offset, self._whole = place_of(root, file)

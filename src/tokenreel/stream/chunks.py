@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import BuildError, UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.layouts.base import Spans
 from tokenreel.stream.plan import Pin, Plan
@@ -128,7 +128,7 @@ def chunks(
     while block:
         selection, some, per_chunk = block
         # The next block tells what to read ahead, but must not delay the first batch.
-        ahead = selector.array.remote or (temperature.cold and some.start > steps.start)
+        ahead = selector.array.reader.distant or (temperature.cold and some.start > steps.start)
         block = next(blocks, None) if ahead else None
         later = block[0].spans if block else None
         yield from read(selector, selection, seed, some, per_chunk, temperature, later)
@@ -184,11 +184,11 @@ def read(
         rows = slice(row_starts[first], row_starts[stop])
         pieces = slice(span_starts[rows.start], span_starts[rows.stop])
         low, high = token_starts[pieces.start], token_starts[pieces.stop]
-        if array.remote:
+        if array.reader.distant:
             wanted = np.stack(spans[1:])[:, pieces.start :]
-            array.fetch_ahead(*(np.hstack([wanted, later[1:]]) if later else wanted))
+            array.announce(*(np.hstack([wanted, later[1:]]) if later else wanted))
         with temperature.measuring():
-            if temperature.cold:
+            if temperature.cold and not array.reader.distant:
                 horizon = span_starts[row_starts[min(stop + _CHUNKS_AHEAD * per_chunk, len(steps))]]
                 coming, announced = (
                     slice(max(announced, pieces.start), horizon),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.array import Ints
+from tokenreel.arrays import Ints
 from tokenreel.stream.quarantine import fill
 from tokenreel.stream.settings import Settings
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import UsageError
-from tokenreel.store.array import Ints, starts_of
 from tokenreel.stream.amend import Steps
 from tokenreel.stream.chunks import MAX_STEP_TOKENS, chunks
 from tokenreel.stream.quarantine import fill

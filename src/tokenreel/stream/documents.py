@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenreel.arrays import Ints, by_shard
 from tokenreel.errors import NotFoundError, UsageError
-from tokenreel.store.array import Ints, TokenArray, by_shard
+from tokenreel.store.array import TokenArray
 from tokenreel.store.origins import Wanted, matches, origins_at
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.tokenizer import load_tokenizer

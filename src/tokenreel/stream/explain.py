@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tokenreel.arrays import groups, starts_of
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.store.array import groups, starts_of
 from tokenreel.store.manifest import Count
 from tokenreel.stream.documents import Document, decoder, describe_documents
 from tokenreel.stream.selection import Selector, Share, WorldSize, rank_of

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from tokenreel.arrays import Ints, ranges, starts_of
 from tokenreel.errors import UsageError
 from tokenreel.order.mixture import MAX_POSITION
-from tokenreel.store.array import Ints, ranges, starts_of
 from tokenreel.stream.collate import input_lengths, padded_width
 from tokenreel.stream.ordering import Ordering, make_timeline
 from tokenreel.stream.selection import Selection, Selector, Share

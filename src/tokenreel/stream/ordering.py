@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.blend import Blend, Mix
 from tokenreel.order.epochs import Epochs
-from tokenreel.order.keys import Ints, Keys, derive, root_key
+from tokenreel.order.keys import Keys, derive, root_key
 from tokenreel.order.mixture import MAX_POSITION, Mixture
 from tokenreel.order.shuffles import SHUFFLES
 from tokenreel.order.timeline import Cursor, Resize, Timeline

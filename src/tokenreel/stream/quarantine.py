@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import NotFoundError
-from tokenreel.store.array import Ints
 from tokenreel.stream.ordering import Ordering
 from tokenreel.stream.plan import DocumentRef
 

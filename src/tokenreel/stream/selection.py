@@ -7,10 +7,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from tokenreel.arrays import Ints, groups, ranges, starts_of
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.order.keys import as_keys, derive, root_key
 from tokenreel.order.permutation import permute
-from tokenreel.store.array import Ints, TokenArray, concatenate, groups, ranges, starts_of
+from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.ordering import Ordering

@@ -6,8 +6,8 @@ tokens' field first itself, and leaves the rest to protobuf. Any other client re
 
 import numpy as np
 
+from tokenreel.arrays import Ints
 from tokenreel.order.timeline import cursors_of
-from tokenreel.store.array import Ints
 from tokenreel.stream.chunks import Chunk, Waiting
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import plain

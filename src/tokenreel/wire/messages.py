@@ -7,9 +7,9 @@ import numpy as np
 from google.protobuf.message import Message
 from msgspec.structs import asdict
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.store.array import Ints
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.plan import Plan
 from tokenreel.stream.settings import (

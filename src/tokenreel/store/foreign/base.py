@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import InputError, UsageError
-from tokenreel.store.array import Ints
 from tokenreel.store.manifest import Dtype
 from tokenreel.store.origins import Origin
 from tokenreel.store.shard import DTYPES

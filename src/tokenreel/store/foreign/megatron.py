@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import InputError, NotFoundError, UsageError
-from tokenreel.store.array import Ints, starts_of
 from tokenreel.store.foreign.base import BY_WIDTH, TokenFile, head, inconsistent, token_file
 from tokenreel.store.manifest import Dtype
 

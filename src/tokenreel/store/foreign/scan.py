@@ -12,8 +12,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints
 from tokenreel.errors import InputError, UsageError
-from tokenreel.store.array import Ints
 from tokenreel.store.files import write_file
 from tokenreel.store.foreign.base import TokenFile
 from tokenreel.store.manifest import File, Outside, Shard

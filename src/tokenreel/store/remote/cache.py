@@ -10,17 +10,22 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.arrays import groups, scatter, starts_of
 from tokenreel.errors import TokenreelError, UsageError
 from tokenreel.store.manifest import File
+from tokenreel.store.mapped import MappedReader
 from tokenreel.store.mappings import Mapping
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.places import checked_blocks
-from tokenreel.store.tracked import Stamp, StoredFile
+from tokenreel.store.stored import Ranges, Stamp, StoredFile
 
 _OWN = re.compile(r"[0-9a-f]{64}(\.part)?")
 _AHEAD_SHARE = 0.25  # of the cache, for one stream's coming files
@@ -76,25 +81,50 @@ class Cache(NamedTuple):
         return draft
 
 
+class CacheReader:
+    """A `RangeReader` that fetches whole files into the cache, and reads them there."""
+
+    distant = True
+
+    def read(self, ranges: Ranges) -> NDArray[np.uint8]:
+        edges = starts_of(ranges.sizes)
+        data = np.empty(edges[-1], np.uint8)
+        for owner, where in groups(ranges.owners):  # one at a time, so a cache need hold no more
+            sizes = ranges.sizes[where]
+            own = Ranges([ranges.files[owner]], np.zeros_like(where), ranges.starts[where], sizes)
+            scatter(MappedReader().read(own), data, edges[where], sizes)
+        return data
+
+    def announce(self, ranges: Ranges) -> None:
+        size = 0
+        for owner in dict.fromkeys(ranges.owners.tolist()):
+            file = ranges.files[owner]
+            assert isinstance(file, CachedFile)
+            size += file.size
+            if size > file.cache.limit * _AHEAD_SHARE:
+                return
+            file.fetch_soon()
+
+
 class CachedFile(StoredFile):
     """Fetched when needed. It is mapped afresh for each read, so that eviction frees its space."""
 
-    remote = True
+    reader = CacheReader()
 
     def __init__(self, cache: Cache, bucket: Bucket, file: File) -> None:
         self.path, self.size, self.sha256 = f"{bucket}/{file.path}", file.size, file.sha256
-        self._cache, self._bucket, self._file = cache, bucket, file
+        self.cache, self._bucket, self._file = cache, bucket, file
         self._trusted = not cache.hash_first
 
     def check(self) -> Stamp:
         return 0, 0, 0
 
     def open(self) -> BinaryIO:
-        opened = self._cache.open(self._bucket, self._file)
+        opened = self.cache.open(self._bucket, self._file)
         if not self._trusted:
             if hashlib.file_digest(opened, "sha256").hexdigest() != self.sha256:  # type: ignore[call-overload]
                 opened.close()
-                (self._cache.folder / self.sha256).unlink(missing_ok=True)
+                (self.cache.folder / self.sha256).unlink(missing_ok=True)
                 return self.open()
             self._trusted = True
         opened.seek(0)
@@ -104,16 +134,10 @@ class CachedFile(StoredFile):
         with self.open() as file:
             return Mapping(file, self.size), self.check()
 
-    @staticmethod
-    def fetch_ahead(files: Iterable[StoredFile]) -> None:
-        size = 0
-        for file in files:
-            assert isinstance(file, CachedFile)
-            if (size := size + file.size) > file._cache.limit * _AHEAD_SHARE:
-                return
-            if file.sha256 not in _asked:
-                _asked.add(file.sha256)
-                _fetching.submit(file._fetch)
+    def fetch_soon(self) -> None:
+        if self.sha256 not in _asked:
+            _asked.add(self.sha256)
+            _fetching.submit(self._fetch)
 
     def _fetch(self) -> None:
         with contextlib.suppress(TokenreelError, OSError):  # the read that needs it will say why

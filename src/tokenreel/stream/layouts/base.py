@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-from tokenreel.store.array import Ints, TokenArray, by_shard, starts_of
+from tokenreel.arrays import Ints, by_shard, starts_of
+from tokenreel.store.array import TokenArray
 from tokenreel.store.indexes import Deriver, count_rows, ensure_cached, read_table
 
 

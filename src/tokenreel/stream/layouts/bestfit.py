@@ -4,7 +4,8 @@ import bisect
 
 import numpy as np
 
-from tokenreel.store.array import Ints, TokenArray, ranges
+from tokenreel.arrays import Ints, ranges
+from tokenreel.store.array import TokenArray
 from tokenreel.store.indexes import Deriver, Index
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.settings import Settings

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tokenreel.store.array import Ints, TokenArray
+from tokenreel.arrays import Ints
+from tokenreel.store.array import TokenArray
 from tokenreel.store.indexes import Deriver, Index
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.settings import Settings

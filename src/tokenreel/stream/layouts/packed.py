@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tokenreel.store.array import Ints, TokenArray
+from tokenreel.arrays import Ints
+from tokenreel.store.array import TokenArray
 from tokenreel.stream.layouts.base import Spans
 from tokenreel.stream.settings import Settings
 

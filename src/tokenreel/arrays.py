@@ -1,0 +1,67 @@
+"""Operations on arrays of integers, which the order, the store and the stream all use."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+_Whole = TypeVar("_Whole", int, Ints)
+
+
+def ceil_div(dividend: _Whole, divisor: _Whole | int) -> _Whole:
+    """Division, rounded up.
+
+    >>> ceil_div(7, 2)
+    4
+    """
+    return -(-dividend // divisor)
+
+
+def starts_of(lengths: Sequence[int] | Ints) -> Ints:
+    """The running total of `lengths`, from zero.
+
+    >>> starts_of([3, 1, 2]).tolist()
+    [0, 3, 4, 6]
+    """
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:], dtype=np.int64)
+    return starts
+
+
+def ranges(firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """Each `range(first, first + count)`, end to end: every element's range, and its value.
+
+    >>> owners, values = ranges(np.array([10, 20]), np.array([2, 3]))
+    >>> owners.tolist(), values.tolist()
+    ([0, 0, 1, 1, 1], [10, 11, 20, 21, 22])
+    """
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (firsts - starts_of(counts)[:-1])[owners]
+
+
+def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct key, and the indexes that have it.
+
+    >>> [(key, where.tolist()) for key, where in groups(np.array([7, 2, 7]))]
+    [(2, [1]), (7, [0, 2])]
+    """
+    order = np.argsort(keys, kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
+
+
+def by_shard(starts: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """Group values by their shard: its number, their indexes, and their offsets in it."""
+    for shard, where in groups(starts.searchsorted(values, "right") - 1):
+        yield shard, where, values[where] - starts[shard]
+
+
+def scatter(data: NDArray[Any], into: NDArray[Any], starts: Ints, lengths: Ints) -> None:
+    """Cut `data` into parts of these lengths, and copy each to its start in `into`."""
+    done = 0
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        into[start : start + length] = data[done : done + length]
+        done += length
