@@ -6,11 +6,11 @@ import numpy as np
 
 from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
+from tokenreel.store.catalog import Catalog
 from tokenreel.store.tokenizer import load_tokenizer
-from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import Request, Waiting, stream
+from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.questions import QUESTIONS
-from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector, Share
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import messages

@@ -18,10 +18,11 @@ from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError
+from tokenreel.store.catalog import Catalog
 from tokenreel.store.mappings import keep_freed_memory
-from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream
+from tokenreel.stream.chunks import Chunk, Request, Waiting, stream
 from tokenreel.stream.forecast import epoch_rows
+from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.selection import Selector
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server

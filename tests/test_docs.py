@@ -79,13 +79,9 @@ def test_the_snippets_that_read_a_folder(tmp_path, monkeypatch, capsys):
     assert re.match(r"prose \d+\ncorpus/a.jsonl \d+ None \d+", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(
-    ("values", "pages"),
-    [((Recipe, SourceRecipe, Fim), ["recipes"]), ((tokenreel.Settings,), ["loader", "rows"])],
-)
-def test_every_key_is_documented(values, pages):
-    text = "".join((PROJECT / "docs" / f"{page}.md").read_text() for page in pages)
-    keys = itertools.chain(*(value.__struct_fields__ for value in values))
+def test_every_key_of_a_recipe_is_documented():
+    text = (PROJECT / "docs/recipes.md").read_text()
+    keys = itertools.chain(*(value.__struct_fields__ for value in (Recipe, SourceRecipe, Fim)))
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

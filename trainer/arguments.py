@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenreel.errors import UsageError
-from tokenreel.stream.amend import Steps
 from tokenreel.stream.documents import Document
 from tokenreel.stream.locate import Location
+from tokenreel.stream.plan.plan import Steps
 
 
 def whole(name: str, value: Any, least: int = 0) -> int | None:

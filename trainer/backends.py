@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, NotFoundError
+from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.catalog import Catalog
-from tokenreel.stream.chunks import POLL_SECONDS, Chunk, Request, Waiting, stream
+from tokenreel.stream.chunks import Chunk, Request, Waiting, stream
 from tokenreel.stream.forecast import epoch_rows
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.following import POLL_SECONDS
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.questions import QUESTIONS
-from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import Settings
 from tokenreel.values import Value

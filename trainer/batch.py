@@ -13,8 +13,8 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.stream.chunks import Chunk
 from tokenreel.stream.collate import collate
 from tokenreel.stream.digest import digest_rows
-from tokenreel.stream.plan import Plan
-from tokenreel.stream.quarantine import stretches_in
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.quarantine import stretches_in
 
 Convert = Callable[[Any], Any]
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.chunks import Request, check_share
-from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.plan import Phase, Plan
-from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes, make_settings
-from tokenreel.stream.state import read_state
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.plan import Phase, Plan
+from tokenreel.stream.plan.rules import make_settings
+from tokenreel.stream.plan.state import read_state
+from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
 from tokenreel.trainer.arguments import whole
 from tokenreel.trainer.backends import Backend, Embedded
 from tokenreel.trainer.batch import Batch, batches, converter
@@ -133,7 +134,7 @@ class Loader(Run):
             alone = replace(
                 unmixed,
                 global_batch_size=self.global_batch_size,
-                sources={pin.name: pin.reference},
+                sources={pin.name: str(pin.reference)},
                 weights={pin.name: 1},
                 max_rows=unmixed.max_rows and size,
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.selection import Share
 from tokenreel.values import digest, plain
 

@@ -13,7 +13,7 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, UnavailableError
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.chunks import Chunk, Request, Waiting
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.questions import QUESTIONS
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.backends import CHUNK_BYTES, Stop, same_tokenizer

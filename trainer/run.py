@@ -13,15 +13,16 @@ from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
 from tokenreel.stream import digest
-from tokenreel.stream.amend import Amended, Amendment, Steps
-from tokenreel.stream.chunks import POLL_SECONDS
+from tokenreel.stream.amend import Amended, Amendment
 from tokenreel.stream.documents import Document
 from tokenreel.stream.explain import Explanation, StepQuery
 from tokenreel.stream.locate import DocumentQuery, Location
-from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.following import POLL_SECONDS
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.plan import Plan, Steps
+from tokenreel.stream.plan.state import plan_text, restore_state, save_state
 from tokenreel.stream.settings import Settings
-from tokenreel.stream.state import plan_text, restore_state, save_state
 from tokenreel.trainer.arguments import as_reference, as_steps, several, whole
 from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.connection import Connection
@@ -94,7 +95,7 @@ class Run:
         """Resume at any world size. Changed data or settings are refused, and change nothing."""
         plan, cursor = restore_state(state, self._plan)
         try:
-            ordering = Ordering(self._connection.backend.resolve(plan))
+            ordering = ordering_of(self._connection.backend.resolve(plan))
         except MismatchError as error:
             raise MismatchError(f"cannot resume: {error}") from None
         step = ordering.step_at(cursor)
@@ -155,7 +156,7 @@ class Run:
         plan = amended.plan
         if plan.growing:  # it names the build alone, as before
             plan = replace(plan, pins=self._plan.pins)
-        ordering = Ordering(amended.plan)
+        ordering = ordering_of(amended.plan)
         self._check_pace(ordering, now)
         self._adopt(plan, ordering)
         self._place(self._step)
@@ -241,7 +242,7 @@ class Run:
 
     def _adopt(self, plan: Plan, ordering: Ordering | None = None) -> None:
         self._plan, self._plan_text = plan, plan_text(plan)
-        self._ordering = ordering or Ordering(plan)
+        self._ordering = ordering or ordering_of(plan)
 
     def _agree(self, others: dict[str, Any]) -> None:
         """Compare with the other ranks, on the plan, the cursor and `others`."""
@@ -253,7 +254,7 @@ class Run:
 
     def _current_ordering(self) -> Ordering:
         if self._ordering.plan.growing:
-            self._ordering = Ordering(self._connection.backend.resolve(self._plan))
+            self._ordering = ordering_of(self._connection.backend.resolve(self._plan))
         return self._ordering
 
     def _epoch_steps(self, epoch: int) -> range:
@@ -268,7 +269,7 @@ class Run:
 
     def _move(self, step: int) -> None:
         """Go to the start of a step."""
-        self._ordering.cursor_at(0, step)
+        self._ordering.check_place(step)
         self._handed = 0
         self._place(step)
 

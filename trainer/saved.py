@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.extras import needs
 from tokenreel.store.files import replacing
-from tokenreel.stream.state import STATE_KEYS
+from tokenreel.stream.plan.state import STATE_KEYS
 
 CHECKPOINT = "checkpoint.pt"
 _IN_FOLDERS = (

@@ -4,7 +4,7 @@ import logging
 import sys
 
 from tokenreel.order.mixture import MAX_POSITION
-from tokenreel.stream.ordering import Ordering
+from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.wording import listed
 
 log = logging.getLogger("tokenreel")

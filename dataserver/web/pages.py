@@ -12,16 +12,16 @@ from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
 from tokenreel.parsing import parse_mapping
+from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Wanted
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.documents import decoder, describe_documents, find_documents
 from tokenreel.stream.explain import StepQuery, explain
-from tokenreel.stream.plan import Plan
-from tokenreel.stream.resolve import resolve
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.resolve import resolve
+from tokenreel.stream.plan.rules import make_settings
+from tokenreel.stream.plan.state import read_state
 from tokenreel.stream.selection import Selector
-from tokenreel.stream.settings import make_settings
-from tokenreel.stream.state import read_state
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import convert
 from tokenreel.wire import messages

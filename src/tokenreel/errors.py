@@ -38,3 +38,9 @@ class UnavailableError(TokenreelError):
 
 
 ERRORS = {kind.__name__: kind for kind in TokenreelError.__subclasses__()}
+
+
+def require(condition: object, message: str) -> None:
+    """Raise a `UsageError` unless the condition holds."""
+    if not condition:
+        raise UsageError(message)

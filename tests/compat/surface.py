@@ -59,13 +59,19 @@ def _class(kind, made_by_programs):
             yield from _function(name, member) if inspect.isfunction(member) else [name]
 
 
+def _choices(hint):
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        yield from parts
+    elif origin in (typing.Annotated, typing.Union):
+        yield from (choice for part in parts for choice in _choices(part))
+
+
 def _keys(kind):
     for field in msgspec.structs.fields(kind):
         default = "" if field.default is msgspec.NODEFAULT else f" = {field.default!r}"
         yield f"key {kind.__name__}.{field.name}{default}"
-        for part in (field.type, *typing.get_args(field.type)):
-            if typing.get_origin(part) is typing.Literal:
-                yield from (f"key {kind.__name__}.{field.name}: {v}" for v in typing.get_args(part))
+        yield from (f"key {kind.__name__}.{field.name}: {v}" for v in _choices(field.type))
 
 
 def _flags():

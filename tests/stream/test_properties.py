@@ -12,9 +12,9 @@ import tokenreel
 from tests import reference
 from tests.support import plainly, rows_of, shards_of
 from tokenreel import Loader
-from tokenreel.stream.catalog import Catalog
+from tokenreel.store.catalog import Catalog
 from tokenreel.stream.forecast import forecast
-from tokenreel.stream.resolve import resolve
+from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.selection import Selector
 
 NAMES = ["code", "prose", "tiny"]

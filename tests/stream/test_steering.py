@@ -17,10 +17,10 @@ from tests import reference
 from tests.steered import Steered
 from tests.support import Service, make_texts, rows_of, shards_of, write_jsonl
 from tokenreel import Loader
-from tokenreel.stream.catalog import Catalog
+from tokenreel.store.catalog import Catalog
 from tokenreel.stream.forecast import forecast
+from tokenreel.stream.plan.state import read_state
 from tokenreel.stream.selection import Selector
-from tokenreel.stream.state import read_state
 
 STAGES = [{"b": 25, "d": 20}, {"a": 14, "b": 9}, {"b": 5, "c": 16, "d": 12}]
 

@@ -15,7 +15,6 @@ import torch
 import tokenreel
 from tests.support import EOS, build, plainly, rows_of, wait_until, write_jsonl
 from tokenreel import Cursor, Loader, MismatchError, NotFoundError, Settings, UsageError
-from tokenreel.stream.settings import SettingsArguments
 
 BASE = {"seq_len": 16, "global_batch_size": 8}
 
@@ -183,7 +182,6 @@ def test_settings_can_be_a_value_or_a_file(mix, tmp_path):
         Loader(mix, settings=tmp_path / "run.yaml", global_batch_size=8),
     )
     assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
-    assert list(SettingsArguments.__annotations__) == list(Settings.__struct_fields__)
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.digest import MODULUS, as_text
-from tokenreel.stream.settings import Settings, named_sources
+from tokenreel.stream.plan.sources import named_sources
+from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch, converter
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.checkpoint import RunFolder

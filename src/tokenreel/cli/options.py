@@ -9,6 +9,10 @@ import click
 from click import option
 
 from tokenreel.errors import UsageError
+from tokenreel.parsing import read_mapping
+from tokenreel.stream.plan.sources import SourceRef
+from tokenreel.stream.settings import DECLARED, Declared
+from tokenreel.wording import suggest
 
 if TYPE_CHECKING:
     from tokenreel.wire.security import Security
@@ -67,72 +71,49 @@ def secured(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-# `schedule` and `row_ids` are lists, so they are set in the --settings file.
-_SETTINGS: dict[str, tuple[type, str]] = {
-    "settings": (Path, "A YAML file of these settings. Flags override it."),
-    "seq_len": (int, "The width of a row."),
-    "global_batch_size": (int, "The rows in a step, over all ranks."),
-    "seed": (int, "The seed of the order."),
-    "split": (str, "train, validation or test."),
-    "epoch_end": (str, "partial, drop or carry."),
-    "layout": (str, "packed, documents or bestfit."),
-    "shift": (bool, "Give targets in place of labels."),
-    "document_mask": (bool, "Keep the documents in a row apart."),
-    "flatten": (bool, "Join a batch's rows into one, without padding."),
-    "pad_id": (int, "The id of padding."),
-    "pad_multiple": (int, "Round a batch's width up to a multiple of this."),
-    "crop": (int, "Drop a seeded prefix of up to this many tokens from each row."),
-    "bucket_steps": (int, "Group rows by length within this many steps."),
-    "shuffle": (str, "full, block, window, rotate or none."),
-    "block_rows": (int, "The rows in a block or window."),
-    "max_rows": (int, "Read a fixed subset of this many rows."),
-    "sources": (str, "Such as prose,code or web=fineweb:default."),
-    "weights": (str, "Such as prose=7,code=3."),
-    "temperature": (float, "Weigh sources by size ** (1 / temperature)."),
-    "on_exhausted": (str, "repeat, renormalize or stop."),
-    "max_passes": (int, "The passes after which a source is exhausted."),
-    "follow": (bool, "Read a dataset while it is built."),
-    "allow_unfinished": (bool, "Read the part of a build that exists now."),
-}
-
-
 def run_settings(**defaults: Any) -> _Decorator:
     """A flag for each setting. The command gets their values: defaults, the file, then flags."""
+    flagged = {name: setting for name, setting in DECLARED.items() if setting.about.flag}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def run(**arguments: Any) -> None:
-            flags = {key: value for key in _SETTINGS if (value := arguments.pop(key)) is not None}
-            written = read_settings(None, None, flags.pop("settings", None))
-            for key, parse in (("sources", parse_sources), ("weights", parse_weights)):
-                if key in flags:
-                    flags[key] = parse(flags[key])
-            command(settings=defaults | written | flags, **arguments)
+        def run(settings: Path | None, **arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in flagged}
+            flags = {name: value for name, value in given.items() if value is not None}
+            for name, parse in (("sources", parse_sources), ("weights", parse_weights)):
+                if name in flags:
+                    flags[name] = parse(flags[name])
+            command(settings=defaults | read_settings(settings) | flags, **arguments)
 
-        for key, (kind, text) in reversed(_SETTINGS.items()):
-            name = key.replace("_", "-")
-            flag = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
-            default = f"  [default: {defaults[key]}]" if key in defaults else ""
-            option(flag, type=kind, default=None, help=text + default)(run)
-        return run
+        for name, setting in reversed(flagged.items()):
+            _flag(name, setting, defaults.get(name))(run)
+        text = "A YAML file of these settings. Flags override it."
+        return option("--settings", type=Path, help=text)(run)
 
     return decorate
 
 
-def read_settings(context: object, flag: object, path: Path | None) -> dict[str, Any]:
-    from tokenreel.parsing import read_mapping
-    from tokenreel.stream.settings import Settings
-    from tokenreel.wording import suggest
+def _flag(name: str, setting: Declared, default: object) -> _Decorator:
+    """Its own default is None, so that a flag which is not given overrides nothing."""
+    word = name.replace("_", "-")
+    flag = f"--{word}/--no-{word}" if setting.kind is bool else f"--{word}"
+    shown = "" if default is None else f"  [default: {default}]"
+    choices = f"[{'|'.join(setting.choices)}]" if setting.choices else None
+    text = setting.about.help + shown
+    return option(flag, type=setting.kind, default=None, metavar=choices, help=text)
 
+
+def read_settings(path: Path | None) -> dict[str, Any]:
     fields = read_mapping(path) if path else {}
-    for key in fields.keys() - (known := set(Settings.__struct_fields__)):
-        raise UsageError(f"{path}: unknown key {key!r}. {suggest(key, known)}")
+    for key in fields.keys() - DECLARED.keys():
+        raise UsageError(f"{path}: unknown key {key!r}. {suggest(key, DECLARED)}")
     return fields
 
 
 def parse_sources(text: str) -> dict[str, str]:
     pairs = (item.strip().rpartition("=") for item in text.split(","))
-    return _distinct("sources", [(alias or ref.rpartition(":")[2], ref) for alias, _, ref in pairs])
+    named = [(alias or SourceRef.parse(ref).source, ref) for alias, _, ref in pairs]
+    return _distinct("sources", named)
 
 
 def parse_weights(text: str) -> dict[str, float]:

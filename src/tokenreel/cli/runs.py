@@ -10,6 +10,7 @@ from tokenreel.cli import options
 from tokenreel.cli.options import POSITIVE
 from tokenreel.cli.output import table
 from tokenreel.extras import needs
+from tokenreel.stream.settings import Settings
 
 
 @command()
@@ -32,24 +33,23 @@ def plan(
     as_json: bool,
 ) -> None:
     """Forecast a run without reading its tokens."""
-    from tokenreel.stream.catalog import Catalog
+    from tokenreel.store.catalog import Catalog
     from tokenreel.stream.forecast import forecast
-    from tokenreel.stream.resolve import resolve
+    from tokenreel.stream.plan.resolve import resolve
+    from tokenreel.stream.plan.rules import make_settings
+    from tokenreel.stream.plan.state import basis_for, read_state, restore_state
     from tokenreel.stream.selection import Selector
-    from tokenreel.stream.settings import make_settings
-    from tokenreel.stream.state import read_state, restore_state
     from tokenreel.trainer.saved import find_state
     from tokenreel.values import plain
 
     catalog = Catalog()
-    if state:
-        saved = find_state(state).state
-        basis = read_state(saved)[0]
-        if settings:
-            basis = resolve(catalog, dataset, make_settings(basis.settings, settings))
+    saved = find_state(state).state if state else None
+    earlier = read_state(saved)[0] if saved else None
+    basis = basis_for(make_settings(earlier.settings if earlier else None, settings), earlier)
+    if isinstance(basis, Settings):
+        basis = resolve(catalog, dataset, basis)
+    if saved:
         basis = restore_state(saved, basis)[0]
-    else:
-        basis = resolve(catalog, dataset, make_settings(settings, {}))
     selector = Selector(catalog, dataset, basis)
     if prepare:
         shards = selector.prepare()
@@ -94,7 +94,7 @@ def plan(
 @options.run_settings(seq_len=256, global_batch_size=16)
 def train(settings: dict[str, Any], security: options.FindSecurity, **arguments: Any) -> None:
     """Train a small Llama-style model. For several ranks: torchrun ... -m tokenreel train."""
-    from tokenreel.stream.settings import make_settings
+    from tokenreel.stream.plan.rules import make_settings
 
     checked = make_settings(settings, {})
     with needs("train"):

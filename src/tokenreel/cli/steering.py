@@ -157,7 +157,12 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
 @option("--step", type=_NATURAL, help="From which step; by default, the state's next.")
 @option("--out", type=options.PATH, help="Write a copy here, and leave --state as it is.")
 @option("--state", type=options.PATH, required=True, help=options.STATE_HELP)
-@option("--settings", type=options.PATH, callback=options.read_settings, help="For `row_ids`.")
+@option(
+    "--settings",
+    type=options.PATH,
+    callback=lambda context, flag, path: options.read_settings(path),
+    help="For `row_ids`.",
+)
 @_opened
 def amend(
     loader: "Loader",

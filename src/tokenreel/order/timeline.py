@@ -4,16 +4,15 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenreel.arrays import Ints, ceil_div
 from tokenreel.errors import UsageError
+from tokenreel.order import EpochEnd
 from tokenreel.order.epochs import Epochs
 from tokenreel.order.mixture import MAX_POSITION
-
-EpochEnd = Literal["partial", "drop", "carry"]
 
 
 class Cursor(NamedTuple):

@@ -10,16 +10,12 @@ from msgspec.structs import replace
 from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.mixture import integer_weights
 from tokenreel.store.manifest import Count
-from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.pins import check_boundaries
-from tokenreel.stream.plan import DocumentRef, Phase, Pin, Plan
-from tokenreel.stream.resolve import (
-    by_size,
-    check_same_tokenizer,
-    chosen_sources,
-    first_pin,
-    too_small,
-)
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.pins import check_boundaries, first_pin, require_boundaries, too_small
+from tokenreel.stream.plan.plan import DocumentRef, Phase, Pin, Plan, Steps
+from tokenreel.stream.plan.resolve import by_size, check_same_tokenizer, chosen_sources
+from tokenreel.stream.plan.rules import check_settings
+from tokenreel.stream.plan.sources import SourceRef, named_sources
 from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import (
     MAX_BATCH_ROWS,
@@ -27,21 +23,8 @@ from tokenreel.stream.settings import (
     MAX_QUARANTINED,
     MAX_SOURCES,
     MAX_WEIGHTS,
-    check_settings,
-    named_sources,
 )
 from tokenreel.values import Value
-
-
-class Steps(Value, frozen=True):
-    """From `start` up to, and without, `stop`."""
-
-    start: Count = 0
-    stop: Count = 0
-
-    @property
-    def range(self) -> range:
-        return range(self.start, self.stop)
 
 
 class Amendment(Value, frozen=True, kw_only=True):
@@ -74,7 +57,7 @@ def amend(selector: Selector, change: Amendment) -> Amended:
     if change.sources and not change.remixes:
         raise UsageError("a new source needs a share of the mix. Give `weights` too.")
     plan, ordering = selector.plan, selector.ordering
-    ordering.cursor_at(0, change.step)
+    ordering.check_place(change.step)
     firsts = []
     if change.remixes or change.global_batch_size:
         step, phase = _boundary(ordering, change.step)
@@ -155,19 +138,21 @@ def _remixed(selector: Selector, change: Amendment, phase: Phase) -> tuple[Plan,
     return Plan(plan.settings, tuple(pins.values()), tuple(phases)), phase
 
 
-def _offered(selector: Selector, aliases: Mapping[str, str]) -> dict[str, str]:
-    """The names that weights may use, and the `SOURCE` or `DATASET:SOURCE` of each."""
-    plan, main = selector.plan, selector.catalog.open(selector.dataset)
+def _offered(selector: Selector, aliases: Mapping[str, str]) -> dict[str, SourceRef]:
+    """The names that weights may use, and the source that each stands for."""
+    plan = selector.plan
     pinned = {pin.name: pin.reference for pin in plan.pins}
-    for name, reference in aliases.items():
+    added = {name: SourceRef.parse(text) for name, text in aliases.items()}
+    for name, reference in added.items():
         if pinned.get(name, reference) != reference:
-            raise UsageError(f"{name!r} is {pinned[name]!r} in this run. Choose another name.")
-    named = named_sources(plan.settings) | dict(aliases) | pinned
-    return {name: name for name in main.manifest.sources if name not in named.values()} | named
+            raise UsageError(f"{name!r} is {str(pinned[name])!r} in this run. Choose another name.")
+    named = named_sources(plan.settings) | added | pinned
+    own = (SourceRef("", name) for name in selector.catalog.open(selector.dataset).manifest.sources)
+    return {ref.source: ref for ref in own if ref not in named.values()} | named
 
 
 def _current_pins(
-    selector: Selector, names: Sequence[str], offered: Mapping[str, str]
+    selector: Selector, names: Sequence[str], offered: Mapping[str, SourceRef]
 ) -> dict[str, Pin]:
     plan, catalog = selector.plan, selector.catalog
     old = {pin.name: pin for pin in plan.pins}
@@ -180,23 +165,22 @@ def _current_pins(
             )
         raise UsageError(f"max_rows fixes this run's rows, so {added[0]!r} cannot be added.")
 
-    def identity(reference: str) -> tuple[Path, str]:
-        other, _, source = reference.rpartition(":")
-        return catalog.open(other or selector.dataset).root.resolve(), source
+    def identity(reference: SourceRef) -> tuple[Path, str]:
+        return catalog.open(reference.dataset or selector.dataset).root.resolve(), reference.source
 
-    pins, taken = {}, {identity(pin.reference): pin.name for pin in plan.pins}
+    pins = {}
+    taken = {identity(pin.reference): pin.name for pin in plan.pins}
     for name in names:
-        if name not in old and (first := taken.setdefault(identity(offered[name]), name)) != name:
+        reference = offered[name]
+        if name not in old and (first := taken.setdefault(identity(reference), name)) != name:
             raise UsageError(
-                f"this run reads {offered[name]!r} as {first!r}, and a second name would repeat "
+                f"this run reads {str(reference)!r} as {first!r}, and a second name would repeat "
                 "its rows. Use that one."
             )
-        other, _, source = offered[name].rpartition(":")
-        snapshot = catalog.open(other or selector.dataset)
+        snapshot = catalog.open(reference.dataset or selector.dataset)
         check_same_tokenizer(catalog.open(selector.dataset), snapshot)
         check_boundaries(snapshot, plan.settings)
-        blank = Pin(name=name, dataset=other, source=source, digest="")
-        pin = first_pin(snapshot, blank, replace(plan.settings, follow=False))
+        pin = first_pin(snapshot, Pin.blank(name, reference), replace(plan.settings, follow=False))
         if name not in old and not pin.rows:
             raise too_small(pin, plan.settings)
         if name not in old or pin.shards > old[name].shards:
@@ -210,7 +194,7 @@ def _skipping(ordering: Ordering, steps: range, now: int) -> Phase:
             f"cannot skip steps {steps.start}:{steps.stop}. Give a range that is not empty and "
             f"starts at step {now} or later; to skip earlier ones, amend an earlier checkpoint."
         )
-    ordering.cursor_at(0, steps.stop)
+    ordering.check_place(steps.stop)
     extent = ordering.timeline.extent(steps)
     return Phase(start=extent.start, skip_to=extent.stop)
 
@@ -219,7 +203,7 @@ def _quarantining(selector: Selector, documents: Sequence[DocumentRef], step: in
     plan, timeline = selector.plan, selector.ordering.timeline
     for document in documents:
         pin = plan.pins[selector.source_of(document)]
-        check_boundaries(selector.snapshots[pin.dataset], plan.settings, "quarantine")
+        require_boundaries(selector.snapshots[pin.dataset], "quarantine")
     start = min(timeline.start(step), timeline.end)
     held = {ref for phase in plan.phases if phase.start <= start for ref in phase.quarantine}
     added = set(documents) - held

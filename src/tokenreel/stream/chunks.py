@@ -7,18 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, starts_of
-from tokenreel.errors import BuildError, UnavailableError, UsageError
+from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.stream.catalog import Catalog
+from tokenreel.store.catalog import Catalog
 from tokenreel.stream.layouts.base import Spans
-from tokenreel.stream.plan import Pin, Plan
-from tokenreel.stream.quarantine import fill, stretches_in
+from tokenreel.stream.plan.following import progress
+from tokenreel.stream.plan.plan import Pin, Plan
+from tokenreel.stream.plan.quarantine import fill, stretches_in
 from tokenreel.stream.readahead import Temperature
 from tokenreel.stream.selection import Selection, Selector, Share
 from tokenreel.stream.settings import Settings
 
 MAX_STEP_TOKENS = 2**26  # for one rank
-POLL_SECONDS = 0.1  # between looks at a build that is being waited for
 
 _CHUNKS_AHEAD = 1  # announced to the kernel, while the data is cold
 _CHUNK_STEPS = 256
@@ -99,20 +99,7 @@ def stream(catalog: Catalog, request: Request, chunk_bytes: Size) -> Iterator[Ch
             if not plan.growing or (max_steps is not None and max(first, stop) >= max_steps):
                 return
         while all(catalog.open(name or dataset) is s for name, s in selector.snapshots.items()):
-            yield Waiting(_progress(selector))
-
-
-def _progress(selector: Selector) -> str:
-    growing = [pin for pin in selector.plan.pins if pin.build]
-    for pin in growing:
-        snapshot = selector.snapshots[pin.dataset]
-        if snapshot.manifest.status in ("failed", "cancelled"):
-            raise BuildError(
-                f"the build of {snapshot.root.name!r} stopped before the next step was ready. "
-                f"Run it again to carry on. It reported: {snapshot.manifest.error}"
-            )
-    tokens = sum(pin.tokens for pin in growing)
-    return f"the build has made {tokens:,} tokens, enough for {selector.ordering.ready_steps} steps"
+            yield Waiting(progress(selector.ordering, selector.snapshots))
 
 
 def chunks(

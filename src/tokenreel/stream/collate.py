@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
-from tokenreel.stream.quarantine import fill
+from tokenreel.stream.plan.quarantine import fill
 from tokenreel.stream.settings import Settings
 
 IGNORED = -100  # the target that cross-entropy skips

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Origin, read_origins
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.catalog import Catalog
 from tokenreel.stream.chunks import read
 from tokenreel.stream.collate import collate
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.resolve import resolve
+from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.readahead import Temperature
-from tokenreel.stream.resolve import resolve
 from tokenreel.stream.selection import Selector, Share
-from tokenreel.stream.settings import Layout, make_settings
+from tokenreel.stream.settings import LayoutName
 
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
@@ -71,7 +72,7 @@ class Dataset:
         split: str = "train",
         *,
         seq_len: int,
-        layout: Layout = "packed",
+        layout: LayoutName = "packed",
         shift: bool = False,
         document_mask: bool = False,
         pad_id: int | None = None,

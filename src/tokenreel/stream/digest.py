@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import UsageError
-from tokenreel.stream.amend import Steps
 from tokenreel.stream.chunks import MAX_STEP_TOKENS, chunks
-from tokenreel.stream.quarantine import fill
+from tokenreel.stream.plan.plan import Steps
+from tokenreel.stream.plan.quarantine import fill
 from tokenreel.stream.selection import Selector, Share
 from tokenreel.values import Value
 

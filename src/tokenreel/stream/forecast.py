@@ -10,7 +10,7 @@ from tokenreel.arrays import Ints, ranges, starts_of
 from tokenreel.errors import UsageError
 from tokenreel.order.mixture import MAX_POSITION
 from tokenreel.stream.collate import input_lengths, padded_width
-from tokenreel.stream.ordering import Ordering, make_timeline
+from tokenreel.stream.plan.ordering import Ordering, make_timeline
 from tokenreel.stream.selection import Selection, Selector, Share
 from tokenreel.stream.settings import MAX_BATCH_ROWS
 from tokenreel.values import Value

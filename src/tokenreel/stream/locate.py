@@ -9,9 +9,8 @@ import numpy as np
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.manifest import Count
 from tokenreel.store.origins import Wanted
-from tokenreel.stream.amend import Steps
 from tokenreel.stream.documents import Document, describe_documents, find_documents
-from tokenreel.stream.plan import DocumentRef
+from tokenreel.stream.plan.plan import DocumentRef, Steps
 from tokenreel.stream.selection import Selector, Share, WorldSize, rank_of
 from tokenreel.values import Value
 

@@ -12,13 +12,12 @@ from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.order.keys import as_keys, derive, root_key
 from tokenreel.order.permutation import permute
 from tokenreel.store.array import TokenArray, concatenate
-from tokenreel.stream.catalog import Catalog
+from tokenreel.store.catalog import Catalog
 from tokenreel.stream.layouts.base import Indexed, Spans
-from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.pins import find_pinned, index_together
-from tokenreel.stream.plan import DocumentRef, Plan
-from tokenreel.stream.quarantine import Quarantine, no_document
-from tokenreel.stream.resolve import too_small
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.pins import find_pinned, index_together, too_small
+from tokenreel.stream.plan.plan import DocumentRef, Plan
+from tokenreel.stream.plan.quarantine import Quarantine, no_document
 from tokenreel.wording import suggest
 
 WorldSize = Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
@@ -87,7 +86,7 @@ class Selector:
             if not pin.rows and not pin.build:
                 raise too_small(pin, plan.settings)
         self.plan = replace(plan, pins=pins)
-        self.ordering = Ordering(self.plan)
+        self.ordering = ordering_of(self.plan)
         self.arrays: Sequence[TokenArray] = arrays
         self.array = concatenate(arrays)
         self.document_bases = starts_of([array.documents for array in arrays])

@@ -1,18 +1,21 @@
-"""What a user asks of a run. docs/loader.md describes each setting."""
+"""What a user asks of a run. Each setting is declared here, once, with its help and its rules.
 
-import math
-import os
+Flags, the rules for resuming and the features that a run needs are derived from `DECLARED`. Tests
+check data.proto, `SettingsArguments` and the docs against it.
+"""
+
+import enum
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_type_hints
 
 import msgspec
+from msgspec import Meta
 from msgspec.structs import force_setattr
 
 from tokenreel.errors import UsageError
-from tokenreel.order.timeline import EpochEnd
-from tokenreel.parsing import parse_count, read_mapping
-from tokenreel.values import Value, check_weight, convert, plain
-from tokenreel.wording import suggest
+from tokenreel.order import EpochEnd
+from tokenreel.parsing import parse_count
+from tokenreel.values import Value, check_weight
 
 MAX_SEQ_LEN = 2**24
 MAX_BATCH_ROWS = 2**20
@@ -23,18 +26,37 @@ MAX_LEAVING = 1_024  # sources that run out while others go on: each makes a new
 MAX_LISTED_ROWS = 1_000_000
 MAX_QUARANTINED = 100_000
 
-Layout = Literal["packed", "documents", "bestfit"]
+LayoutName = Literal["packed", "documents", "bestfit"]
 Shuffle = Literal["full", "block", "window", "rotate", "none"]
 OnExhausted = Literal["repeat", "renormalize", "stop"]
-_Natural = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
-_Positive = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
+BatchSize = Annotated[int, Meta(ge=1, le=MAX_BATCH_ROWS)]
+_Natural = Annotated[int, Meta(ge=0, le=2**48)]
+_Positive = Annotated[int, Meta(ge=1, le=2**48)]
+_TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
+
+
+class Resume(enum.Enum):
+    """How a setting may differ from the checkpoint's."""
+
+    SAME = enum.auto()  # not at all
+    FREE = enum.auto()  # freely: it changes how rows are presented or found, not which come
+    MIXING = enum.auto()  # in its spelling, if it resolves to the same sources and weights
+    HASHED = enum.auto()  # not at all, and the checkpoint has only its hash
+
+
+class About(NamedTuple):
+    """What there is to say about a setting, beside its type and default."""
+
+    help: str
+    resume: Resume = Resume.SAME
+    flag: bool = True  # if not, the commands take it from --settings alone
 
 
 class Change(Value, frozen=True):
-    """New weights or a new batch size, from a step, or once a token count is reached."""
+    """An entry of a schedule: new weights or a new batch size, from a step or a token count."""
 
     weights: dict[str, float] | None = None
-    global_batch_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_ROWS)] | None = None
+    global_batch_size: BatchSize | None = None
     step: _Positive | None = None
     tokens: int | float | str | None = None
 
@@ -51,69 +73,71 @@ class Change(Value, frozen=True):
 
 
 class Settings(Value, frozen=True, kw_only=True):
-    """A run's settings, written once for `Loader`, `tokenreel train` and `tokenreel plan`."""
+    """What a run reads, and the shape of its batches. `Loader` and the commands share them.
 
-    seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)]
-    global_batch_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_ROWS)]
-    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
-    split: str = "train"
-    epoch_end: EpochEnd = "partial"
+    >>> settings = Settings(seq_len=2048, global_batch_size=256, shift=True)
+    >>> settings.layout, settings.width
+    ('packed', 2049)
+    """
 
-    layout: Layout = "packed"
-    shift: bool = False
-    document_mask: bool = False
-    flatten: bool = False
-    pad_id: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
-    pad_multiple: _Positive = 8
-    crop: _Natural = 0
-    bucket_steps: _Natural = 0
+    seq_len: Annotated[int, Meta(ge=1, le=MAX_SEQ_LEN), About("The width of a row.")]
+    global_batch_size: Annotated[BatchSize, About("The rows in a step, over all ranks.")]
+    seed: Annotated[int, Meta(ge=0), About("The seed of the order.")] = 0
+    split: Annotated[str, About("The split to read: train, validation or test.")] = "train"
+    epoch_end: Annotated[EpochEnd, About("What becomes of an epoch's last rows.")] = "partial"
 
-    shuffle: Shuffle | None = None
-    block_rows: _Positive = 8192
+    layout: Annotated[LayoutName, About("How documents become rows.")] = "packed"
+    shift: Annotated[bool, About("Give targets in place of labels.")] = False
+    document_mask: Annotated[bool, About("Keep the documents in a row apart.")] = False
+    flatten: Annotated[
+        bool, About("Join a batch's rows into one, without padding.", Resume.FREE)
+    ] = False
+    pad_id: Annotated[_TokenId | None, About("The id of padding.", Resume.FREE)] = None
+    pad_multiple: Annotated[
+        _Positive, About("Round a batch's width up to a multiple of this.", Resume.FREE)
+    ] = 8
+    crop: Annotated[
+        _Natural, About("Drop a seeded prefix of up to this many tokens from each row.")
+    ] = 0
+    bucket_steps: Annotated[_Natural, About("Group rows by length within this many steps.")] = 0
+
+    shuffle: Annotated[Shuffle | None, About("The order of each pass over a source.")] = None
+    block_rows: Annotated[_Positive, About("The rows in a block or window.")] = 8192
     # No bounds here: msgspec 0.23 crashes on a bounded int in a union with a fixed tuple.
-    row_ids: tuple[int | tuple[str, int], ...] | None = None
-    max_rows: _Positive | None = None
+    row_ids: Annotated[
+        tuple[int | tuple[str, int], ...] | None,
+        About("An epoch is exactly these rows, in this order.", Resume.HASHED, flag=False),
+    ] = None
+    max_rows: Annotated[_Positive | None, About("Read a fixed subset of this many rows.")] = None
 
-    sources: dict[str, str] | tuple[str, ...] | None = None
-    weights: dict[str, float] | None = None
-    temperature: float | None = None
-    schedule: tuple[Change, ...] = ()
-    on_exhausted: OnExhausted = "repeat"
-    max_passes: _Positive | None = None
+    sources: Annotated[
+        dict[str, str] | tuple[str, ...] | None,
+        About("The sources to read, such as prose,code or web=fineweb:default.", Resume.MIXING),
+    ] = None
+    weights: Annotated[
+        dict[str, float] | None,
+        About("Each source's share of the rows, such as prose=7,code=3.", Resume.MIXING),
+    ] = None
+    temperature: Annotated[
+        float | None, About("Weigh sources by size ** (1 / temperature).", Resume.MIXING)
+    ] = None
+    schedule: Annotated[
+        tuple[Change, ...], About("Later weights and batch sizes.", Resume.MIXING, flag=False)
+    ] = ()
+    on_exhausted: Annotated[OnExhausted, About("What happens when a source runs out.")] = "repeat"
+    max_passes: Annotated[
+        _Positive | None, About("The passes after which a source is exhausted.")
+    ] = None
 
-    follow: bool = False
-    allow_unfinished: bool = False
+    follow: Annotated[bool, About("Read a dataset while it is built.")] = False
+    allow_unfinished: Annotated[
+        bool, About("Read the part of a build that exists now.", Resume.FREE)
+    ] = False
 
     @property
     def width(self) -> int:
         """The most tokens in a row. With `shift` there is one more than the tensors hold."""
         return self.seq_len + self.shift
-
-
-def scheduled_weights(settings: Settings) -> list[dict[str, float]]:
-    return [change.weights for change in settings.schedule if change.weights]
-
-
-def batch_sizes(settings: Settings) -> list[int]:
-    """The first global batch size, and those of the schedule."""
-    ramp = (change.global_batch_size for change in settings.schedule)
-    return [settings.global_batch_size, *filter(None, ramp)]
-
-
-def named_sources(settings: Settings) -> dict[str, str]:
-    """Each chosen source's name in this run, and its `SOURCE` or `DATASET:SOURCE`."""
-    if isinstance(settings.sources, dict):
-        return settings.sources
-    named: dict[str, str] = {}
-    for reference in settings.sources or ():
-        name = reference.rpartition(":")[2]
-        if name in named:
-            raise UsageError(
-                f"two sources are called {name!r}. Give them aliases: "
-                f"sources={{'a': {named[name]!r}, 'b': {reference!r}}}."
-            )
-        named[name] = reference
-    return named
 
 
 class SettingsArguments(TypedDict, total=False):
@@ -124,7 +148,7 @@ class SettingsArguments(TypedDict, total=False):
     seed: int
     split: str
     epoch_end: EpochEnd
-    layout: Layout
+    layout: LayoutName
     shift: bool
     document_mask: bool
     flatten: bool
@@ -146,95 +170,56 @@ class SettingsArguments(TypedDict, total=False):
     allow_unfinished: bool
 
 
-def make_settings(
-    base: Settings | Mapping[str, Any] | str | os.PathLike[str] | None,
-    overrides: Mapping[str, Any],
-) -> Settings:
-    """Checked settings, from a value or a file with `overrides` on top."""
-    if isinstance(base, str | os.PathLike):
-        what, fields = str(base), read_mapping(base)
-    elif isinstance(base, Settings | Mapping | None):
-        what, fields = "settings", plain(base or {})
-    else:
-        raise UsageError(f"settings is {base!r}. Give a Settings value or a YAML file's path.")
-    fields |= overrides
-    for field in msgspec.inspect.type_info(Settings).fields:  # type: ignore[attr-defined]
-        value = fields.get(field.name)
-        for kind in getattr(field.type, "types", [field.type]):
-            choices = getattr(kind, "values", None)
-            if choices and value is not None and value not in choices:
-                hint = suggest(str(value), choices)
-                raise UsageError(f"{what}: {field.name} cannot be {value!r}. {hint}")
-    settings = convert(fields, Settings, what)
-    check_settings(settings)
-    return settings
+class Declared(NamedTuple):
+    """A setting, as `Settings` declares it."""
+
+    about: About
+    default: Any
+    kind: type  # bool, int or float; str for all that is written as text
+    choices: tuple[str, ...]  # empty unless there are only a few
 
 
-def check_settings(s: Settings) -> None:
-    """Refuse settings that do not combine, with the reason."""
-    if s.weights is not None:
-        check_weights(s.weights)
-    listed, documents = s.row_ids is not None, s.layout == "documents"
-    mixes = (
-        s.weights
-        or s.temperature
-        or scheduled_weights(s)
-        or s.max_passes
-        or s.on_exhausted != "repeat"
-    )
-    refusals = {
-        "the seed must be below 2**64.": s.seed >= 2**64,
-        "`sources` is empty. Name a source, or leave it out to read all.": (
-            s.sources is not None and not s.sources
-        ),
-        f"a run can have at most {MAX_SOURCES:,} sources.": len(named_sources(s)) > MAX_SOURCES,
-        f"a schedule must have fewer than {MAX_PHASES:,} entries.": len(s.schedule) >= MAX_PHASES,
-        "`temperature` must be a finite number, at least 0.01; 1 is the sources' own sizes.": (
-            s.temperature is not None and not 0.01 <= s.temperature < math.inf
-        ),
-        "`temperature` derives the weights, so give it or `weights`, not both.": (
-            s.temperature and s.weights
-        ),
-        "a row of one token predicts nothing. Use a seq_len of 2 or more, or shift=True.": (
-            s.width < 2 and s.layout != "packed"
-        ),
-        "`flatten` joins rows, so it needs document_mask=True to keep them apart.": (
-            s.flatten and not s.document_mask
-        ),
-        "`crop` and `bucket_steps` need layout='documents': other layouts fill their rows.": (
-            (s.crop or s.bucket_steps) and not documents
-        ),
-        f"bucket_steps times global_batch_size can be at most {MAX_BATCH_ROWS:,} rows.": (
-            s.bucket_steps * max(batch_sizes(s)) > MAX_BATCH_ROWS
-        ),
-        "rows of layout='documents' vary in length, so schedule by `step`, not `tokens`.": (
-            documents and any(change.tokens for change in s.schedule)
-        ),
-        f"`row_ids` must list between 1 and {MAX_LISTED_ROWS:,} rows.": (
-            listed and not 0 < len(s.row_ids or ()) <= MAX_LISTED_ROWS
-        ),
-        "`row_ids` has an id that no row can have. Leave out the -1 of filler rows.": any(
-            not 0 <= (row if isinstance(row, int) else row[1]) < 2**48 for row in s.row_ids or ()
-        ),
-        "`row_ids` is the whole order, so leave out shuffling, mixing, bucketing and max_rows.": (
-            listed and (mixes or s.shuffle not in (None, "none") or s.max_rows or s.bucket_steps)
-        ),
-        "choose `follow` to wait for a build, or `allow_unfinished` to pin it, not both.": (
-            s.follow and s.allow_unfinished
-        ),
-        "`follow` reads rows before the later ones exist. Use shuffle='window' or 'none'.": (
-            s.follow and s.shuffle not in (None, "window", "none")
-        ),
-        "`temperature`, `max_rows` and `row_ids` need final sizes, so they cannot `follow`.": (
-            s.follow and (s.temperature or s.max_rows or listed)
-        ),
-        "with `follow`, epochs end at unknown steps, so a schedule needs epoch_end='carry'.": (
-            s.follow and s.schedule and s.epoch_end != "carry"
-        ),
+def _declarations() -> dict[str, Declared]:
+    hints = get_type_hints(Settings, include_extras=True)
+    info = msgspec.inspect.type_info(Settings)
+    assert isinstance(info, msgspec.inspect.StructType)
+    scalars: dict[type, type] = {
+        msgspec.inspect.BoolType: bool,
+        msgspec.inspect.IntType: int,
+        msgspec.inspect.FloatType: float,
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise UsageError(reason)
+    declared = {}
+    for field in info.fields:
+        [about] = (note for note in hints[field.name].__metadata__ if isinstance(note, About))
+        main = field.type
+        if isinstance(main, msgspec.inspect.UnionType):
+            main = main.types[0]
+        choices = main.values if isinstance(main, msgspec.inspect.LiteralType) else ()
+        kind = scalars.get(type(main), str)
+        declared[field.name] = Declared(about, field.default, kind, tuple(map(str, choices)))
+    return declared
+
+
+DECLARED = _declarations()
+
+
+def resumed_as(rule: Resume) -> list[str]:
+    """The settings that have a rule for resuming.
+
+    >>> resumed_as(Resume.MIXING)
+    ['sources', 'weights', 'temperature', 'schedule']
+    """
+    return [name for name, setting in DECLARED.items() if setting.about.resume is rule]
+
+
+def scheduled_weights(settings: Settings) -> list[dict[str, float]]:
+    return [change.weights for change in settings.schedule if change.weights]
+
+
+def batch_sizes(settings: Settings) -> list[int]:
+    """The first global batch size, and those of the schedule."""
+    ramp = (change.global_batch_size for change in settings.schedule)
+    return [settings.global_batch_size, *filter(None, ramp)]
 
 
 def check_weights(weights: Mapping[str, float]) -> None:

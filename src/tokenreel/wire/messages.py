@@ -11,7 +11,9 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.plan import Plan
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.rules import make_settings
+from tokenreel.stream.plan.sources import spelled_sources
 from tokenreel.stream.settings import (
     MAX_LISTED_ROWS,
     MAX_PHASES,
@@ -19,8 +21,6 @@ from tokenreel.stream.settings import (
     MAX_SOURCES,
     MAX_WEIGHTS,
     Settings,
-    make_settings,
-    named_sources,
 )
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import Value, convert, plain
@@ -56,7 +56,7 @@ def read_value(message: Message, kind: type[V]) -> V:
 
 
 def settings_message(settings: Settings) -> pb.Settings:
-    fields = plain(settings) | {"sources": named_sources(settings)}
+    fields = plain(settings) | {"sources": spelled_sources(settings)}
     rows = (("", row) if isinstance(row, int) else row for row in settings.row_ids or ())
     fields["row_ids"] = [pb.RowRef(source=source, row_id=row_id) for source, row_id in rows]
     return pb.Settings(**fields)

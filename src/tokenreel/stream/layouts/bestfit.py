@@ -4,16 +4,15 @@ import bisect
 
 import numpy as np
 
-from tokenreel.arrays import Ints, ranges
-from tokenreel.store.array import TokenArray
-from tokenreel.store.indexes import Deriver, Index
+from tokenreel.arrays import Ints, ceil_div, ranges
+from tokenreel.store.indexes import Index
 from tokenreel.stream.layouts.base import Indexed, Spans
-from tokenreel.stream.settings import Settings
 
 
 class BestFit(Indexed):
-    def __init__(self, array: TokenArray, settings: Settings) -> None:
-        super().__init__(array, Deriver("bestfit", index_pieces, settings.width))
+    """A row is one or more documents, or a piece of one that is longer than a row."""
+
+    index_name = "bestfit"
 
     def cut(self, ids: Ints) -> Spans:
         found = [np.empty((3, 0), np.int64)]
@@ -33,22 +32,27 @@ class BestFit(Indexed):
         rows: Ints = np.unique(row_of[(start - base <= starts) & (starts < stop - base)])
         return rows + int(self._row_starts[shard])
 
-
-def index_pieces(ends: Ints, width: int) -> Index:
-    """For each piece of a document, in row order: its row, start and length."""
-    sizes = np.diff(ends, prepend=0)
-    document, number = ranges(np.zeros_like(sizes), -(-sizes // width))
-    starts = (ends - sizes)[document] + number * width
-    lengths = np.minimum(ends[document] - starts, width)
-    longest_first = np.argsort(-lengths, kind="stable")
-    starts, lengths = starts[longest_first], lengths[longest_first]
-    rows = np.array(_pack(lengths.tolist(), width))
-    table = np.stack([rows, starts, lengths])[:, np.argsort(rows, kind="stable")]
-    return Index(int(rows.max()) + 1, table)
+    @staticmethod
+    def index(ends: Ints, width: int) -> Index:
+        """For each piece of a document, in row order: its row, start and length."""
+        sizes = np.diff(ends, prepend=0)
+        document, number = ranges(np.zeros_like(sizes), ceil_div(sizes, width))
+        starts = (ends - sizes)[document] + number * width
+        lengths = np.minimum(ends[document] - starts, width)
+        longest_first = np.argsort(-lengths, kind="stable")
+        starts = starts[longest_first]
+        lengths = lengths[longest_first]
+        rows = np.array(_pack(lengths.tolist(), width))
+        table = np.stack([rows, starts, lengths])[:, np.argsort(rows, kind="stable")]
+        return Index(int(rows.max()) + 1, table)
 
 
 def _pack(lengths: list[int], width: int) -> list[int]:
-    """Put each length in the fullest row that has room; among equals, the one added to last."""
+    """Put each length in the fullest row that has room; among equals, the one added to last.
+
+    >>> _pack([7, 5, 3, 2], width=8)
+    [0, 1, 1, 2]
+    """
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted
     placed, opened = [], 0

@@ -1,17 +1,32 @@
-"""One document a row. A long one becomes windows that share one token at each boundary."""
+"""One document a row."""
 
 import numpy as np
 
-from tokenreel.arrays import Ints
-from tokenreel.store.array import TokenArray
-from tokenreel.store.indexes import Deriver, Index
+from tokenreel.arrays import Ints, ceil_div
+from tokenreel.errors import require
+from tokenreel.store.indexes import Index
 from tokenreel.stream.layouts.base import Indexed, Spans
 from tokenreel.stream.settings import Settings
 
 
 class Documents(Indexed):
-    def __init__(self, array: TokenArray, settings: Settings) -> None:
-        super().__init__(array, Deriver("documents", index_windows, settings.width))
+    """A row is a document. A long one becomes windows that share one token at each boundary."""
+
+    index_name = "documents"
+    single_documents = True
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        super().check(settings)
+        require(
+            not any(change.tokens for change in settings.schedule),
+            "rows of layout='documents' vary in length, so schedule by `step`, not `tokens`.",
+        )
+
+    @staticmethod
+    def batch_widths(longest: Ints, settings: Settings) -> Ints:
+        multiple = settings.pad_multiple
+        return np.minimum(ceil_div(longest, multiple) * multiple, settings.seq_len)
 
     def cut(self, ids: Ints) -> Spans:
         documents, windows = np.empty_like(ids), np.empty_like(ids)
@@ -21,8 +36,8 @@ class Documents(Indexed):
             documents[where] = self._array.document_starts[shard] + document + past
             windows[where] = np.where(past > 0, 0, rows - first_row)
         starts, stops = self._array.document_spans(documents)
-        starts += windows * (self._deriver.width - 1)
-        return Spans(np.ones_like(ids), starts, np.minimum(stops - starts, self._deriver.width))
+        starts += windows * (self._settings.width - 1)
+        return Spans(np.ones_like(ids), starts, np.minimum(stops - starts, self._settings.width))
 
     def rows_with(self, document: int) -> Ints:
         shard, table = self._home(document)
@@ -32,11 +47,11 @@ class Documents(Indexed):
             first_row, count = first_row + count - 1 + document - listed, 1
         return np.arange(count) + int(self._row_starts[shard] + first_row)
 
-
-def index_windows(ends: Ints, width: int) -> Index:
-    """For the first document and each long one: its number, first row and number of windows."""
-    pairs = np.diff(ends, prepend=0) - 1
-    windows = np.maximum(-(-pairs // (width - 1)), 1)
-    first_rows = np.cumsum(windows) - windows
-    listed = np.union1d([0], np.flatnonzero(windows > 1))
-    return Index(int(windows.sum()), np.stack([listed, first_rows[listed], windows[listed]]))
+    @staticmethod
+    def index(ends: Ints, width: int) -> Index:
+        """For the first document and each long one: its number, first row and number of windows."""
+        pairs = np.diff(ends, prepend=0) - 1
+        windows = np.maximum(ceil_div(pairs, width - 1), 1)
+        first_rows = np.cumsum(windows) - windows
+        listed = np.union1d([0], np.flatnonzero(windows > 1))
+        return Index(int(windows.sum()), np.stack([listed, first_rows[listed], windows[listed]]))

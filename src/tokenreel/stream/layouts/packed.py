@@ -1,17 +1,22 @@
-"""Row i starts at token i * seq_len. With `shift`, neighbours share one token."""
+"""Equal rows, cut with no regard to documents."""
 
 import numpy as np
 
-from tokenreel.arrays import Ints
+from tokenreel.arrays import Ints, ceil_div
 from tokenreel.store.array import TokenArray
-from tokenreel.stream.layouts.base import Spans
+from tokenreel.stream.layouts.base import Layout, Spans
 from tokenreel.stream.settings import Settings
 
 
-class Packed:
+class Packed(Layout):
+    """Row i starts at token `i * seq_len`. With `shift`, neighbours share one token."""
+
+    full_rows = True
+
     def __init__(self, array: TokenArray, settings: Settings) -> None:
-        self._array, self._settings = array, settings
-        self.rows = max(array.tokens - settings.shift, 0) // settings.seq_len
+        super().__init__(array, settings)
+        inputs = max(array.tokens - settings.shift, 0)
+        self.rows, self.remainder_tokens = divmod(inputs, settings.seq_len)
 
     def cut(self, ids: Ints) -> Spans:
         starts = ids * self._settings.seq_len
@@ -19,6 +24,6 @@ class Packed:
 
     def rows_with(self, document: int) -> Ints:
         [start], [stop] = self._array.document_spans(np.array([document]))
-        length = self._settings.seq_len
-        first = max(start - self._settings.shift, 0) // length
-        return np.arange(first, min(-(-stop // length), self.rows))
+        seq_len = self._settings.seq_len
+        first = max(start - self._settings.shift, 0) // seq_len
+        return np.arange(first, min(ceil_div(stop, seq_len), self.rows))

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
 from tokenreel.errors import NotFoundError
-from tokenreel.stream.ordering import Ordering
-from tokenreel.stream.plan import DocumentRef
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.plan import DocumentRef
 
 
 class Quarantine:

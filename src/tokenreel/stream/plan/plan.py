@@ -1,27 +1,41 @@
 """A plan: settings, resolved against data. With a cursor, it determines every later batch."""
 
+import functools
 import itertools
 from typing import Annotated
 
 import msgspec
 
-from tokenreel.errors import UsageError
+from tokenreel.errors import require
 from tokenreel.order.mixture import MAX_POSITION, MAX_WEIGHT
 from tokenreel.store.manifest import Count
+from tokenreel.stream.plan.sources import SourceRef
 from tokenreel.stream.settings import (
     MAX_BATCH_ROWS,
     MAX_PHASES,
     MAX_QUARANTINED,
     MAX_SOURCES,
     Settings,
-    check_settings,
 )
-from tokenreel.values import Value
+from tokenreel.values import Value, digest
+
+
+class Steps(Value, frozen=True):
+    """The steps from `start` up to, and without, `stop`."""
+
+    start: Count = 0
+    stop: Count = 0
+
+    @property
+    def range(self) -> range:
+        return range(self.start, self.stop)
 
 
 class DocumentRef(Value, frozen=True, order=True):
-    source: str  # its name in this run
-    number: Count = 0
+    """The name of one document of a run."""
+
+    source: str  # its name in the run
+    number: Count = 0  # in that source's split, from 0
 
 
 class Pin(Value, frozen=True, kw_only=True):
@@ -36,17 +50,31 @@ class Pin(Value, frozen=True, kw_only=True):
     rows: Count = 0
     build: str = ""  # the build being followed, which may add more; empty once the size is final
 
+    @classmethod
+    def blank(cls, name: str, reference: SourceRef) -> "Pin":
+        """One that names a source, and pins none of it yet."""
+        return cls(name=name, dataset=reference.dataset, source=reference.source, digest="")
+
     @property
-    def reference(self) -> str:
-        return f"{self.dataset}:{self.source}" if self.dataset else self.source
+    def reference(self) -> SourceRef:
+        return SourceRef(self.dataset, self.source)
+
+    @property
+    def growing(self) -> bool:
+        return bool(self.build)
+
+    @property
+    def barren(self) -> bool:
+        """It has no rows, and never will."""
+        return not self.rows and not self.growing
 
 
 class Phase(Value, frozen=True, kw_only=True, omit_defaults=True):
     """What changes at a position of the global order. What is left empty stays as it was."""
 
     start: Count = 0
-    weights: tuple[Count, ...] = ()  # one for each pin
-    rows: tuple[Count, ...] = ()  # how many of each pin's rows are read; by default, all
+    weights: tuple[Count, ...] = ()  # (pins,)
+    rows: tuple[Count, ...] = ()  # (pins,) how many of each one's rows are read; by default, all
     global_batch_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH_ROWS)] = 0
     revives: bool = False  # the run had ended here, inside a step, which stays short
     skip_to: Count = 0  # the steps from here up to that position are not delivered
@@ -57,37 +85,46 @@ class Phase(Value, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.weights or self.global_batch_size)
 
 
-class Plan(Value, frozen=True):
+class Plan(Value, frozen=True, dict=True):
+    """All that determines a run's batches: its settings, its data by hash, and its phases."""
+
     settings: Settings  # with the defaults of `shuffle` and `pad_id` filled in
     pins: Annotated[tuple[Pin, ...], msgspec.Meta(min_length=1, max_length=MAX_SOURCES)]
     phases: Annotated[tuple[Phase, ...], msgspec.Meta(min_length=1, max_length=MAX_PHASES)]
     row_ids_sha256: str = ""  # in a saved state, this stands for the list
 
     def __post_init__(self) -> None:
-        check_settings(self.settings)
-        names, starts = self.names, [phase.start for phase in self.phases]
-        if not (
+        names = self.names
+        starts = [phase.start for phase in self.phases]
+        require(
             self.settings.shuffle
             and self.settings.pad_id is not None
             and names == sorted(set(names))
-            and all(pin.rows or pin.build for pin in self.pins)
+            and not any(pin.barren for pin in self.pins)
             and sum(pin.rows for pin in self.pins) <= MAX_POSITION
             and starts[0] == 0
             and all(a < b <= MAX_POSITION for a, b in itertools.pairwise(starts))
             and self.phases[0].weights
             and all(_fits(phase, self.pins) for phase in self.phases)
             and sum(len(phase.quarantine) for phase in self.phases) <= MAX_QUARANTINED
-            and {ref.source for phase in self.phases for ref in phase.quarantine} <= set(names)
-        ):
-            raise UsageError("the plan is inconsistent. Use one as it was resolved or saved.")
+            and {ref.source for phase in self.phases for ref in phase.quarantine} <= set(names),
+            "the plan is inconsistent. Use one as it was resolved or saved.",
+        )
 
     @property
     def names(self) -> list[str]:
+        """Of the run's sources, sorted. A source's number is its place here."""
         return [pin.name for pin in self.pins]
 
     @property
     def growing(self) -> bool:
-        return any(pin.build for pin in self.pins)
+        """It follows a build, which had not finished when the pins were made."""
+        return any(pin.growing for pin in self.pins)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same for equal plans, and only for those."""
+        return digest(self)
 
 
 def _fits(phase: Phase, pins: tuple[Pin, ...]) -> bool:

@@ -1,0 +1,200 @@
+"""A plan's global order: which row of which source stands at each position. It reads no data."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tokenreel.arrays import Ints, ceil_div
+from tokenreel.errors import UsageError, require
+from tokenreel.order.blend import Blend, Mix
+from tokenreel.order.epochs import Epochs
+from tokenreel.order.keys import Keys, derive, root_key
+from tokenreel.order.mixture import MAX_POSITION, Mixture
+from tokenreel.order.shuffles import SHUFFLES
+from tokenreel.order.timeline import Cursor, Resize, Timeline
+from tokenreel.stream.plan.plan import Phase, Plan
+from tokenreel.stream.settings import MAX_LEAVING, Settings
+
+_SEGMENTS_AT_ONCE = 4096
+
+
+class Ordering:
+    """The rows of a run in one sequence, mixed and shuffled, and that sequence's steps.
+
+    `ordering_of` gives the right kind for a plan: `row_ids` and `follow` each have a subclass.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        settings = plan.settings
+        self.plan = plan
+        # A growing source may have no rows yet. `ready_steps` keeps this stand-in from being read.
+        self._totals = np.maximum([pin.rows for pin in plan.pins], 1)  # (sources,)
+        self.sizes = subset_sizes(self._totals.tolist(), settings.max_rows)  # (sources,)
+        self._shuffle = SHUFFLES[settings.shuffle or "none"]
+        mixes = _mixes(plan.phases, self.sizes)
+        self.blend = _blend(mixes, _most_passes(plan), settings.on_exhausted == "stop")
+        self.timeline = make_timeline(settings, plan.phases, self._epochs(mixes), self.blend.end)
+
+    @functools.cached_property
+    def ready_steps(self) -> int:
+        """How many steps can be read now."""
+        return self.timeline.steps
+
+    @functools.cached_property
+    def phase_steps(self) -> list[int]:
+        """Where the weights or the batch size change."""
+        return [self.timeline.step_from(p.start) for p in self.plan.phases if p.reorders]
+
+    def ended_by(self, step: int) -> bool:
+        """Whether the sources are known to be exhausted before a step."""
+        return step >= self.timeline.steps
+
+    def rows(self, seed: int, positions: Ints) -> tuple[Ints, Ints]:
+        """The source (an index into the pins) and the row id at each position."""
+        settings = self.plan.settings
+        sources, draws = self.blend.draw(positions)
+        passes, lows, sizes, places = self.blend.passes.find(sources, draws)
+        keys = self._pass_keys(seed, sources, passes, lows)
+        ids = lows + self._shuffle.row_at(places, sizes, keys, settings.block_rows)
+        if settings.max_rows:  # the subset is spread evenly through each source
+            ids = (ids.astype(object) * self._totals[sources] // sizes).astype(np.int64)
+        return sources, ids
+
+    def positions(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
+        """The inverse of `rows`: the positions in a range that have a row, in order."""
+        return (at for at in self._positions_near(seed, source, row, within) if at in within)
+
+    def counts(self, position: int) -> Ints:
+        """How many of the first `position` rows each source gives."""
+        return self.blend.counts(position)
+
+    def after_next_pass(self, source: int, position: int) -> int:
+        """Where a source ends the first pass that it starts at or after a position."""
+        passes = self.blend.passes
+        drawn = int(self.counts(position)[source])
+        begun = passes.number(source, drawn - 1) + 1 if drawn else 0
+        last = np.array([passes.draws_in(source, begun + 1) - 1])
+        return min(int(self.blend.positions(np.array([source]), last)[0]) + 1, MAX_POSITION)
+
+    def supply(self) -> Ints:
+        """The rows that each source gives before it repeats or is exhausted."""
+        passes = self.plan.settings.max_passes or 1
+        return np.array([self.blend.passes.draws_in(i, passes) for i in range(len(self.sizes))])
+
+    def last_fresh_positions(self) -> Ints:
+        """Where each source gives the last row of its `supply`, or MAX_POSITION if never."""
+        return self.blend.positions(np.arange(len(self.sizes)), self.supply() - 1)
+
+    def source_keys(self, seed: int, purpose: str) -> Keys:
+        return np.array([root_key(seed, purpose, name) for name in self.plan.names], np.uint64)
+
+    def bucket_group(self, step: int) -> range:
+        """The steps among which `bucket_steps` may move this one's rows. Without it, just this."""
+        return self.timeline.group(step, self.plan.settings.bucket_steps or 1, self.phase_steps)
+
+    def epoch_steps(self, epoch: int, max_steps: int | None) -> range:
+        require(epoch >= 0, f"there is no epoch {epoch}. Epochs count from 0.")
+        steps = self.timeline.epoch_steps(epoch)
+        return steps if max_steps is None else steps[: max(max_steps - steps.start, 0)]
+
+    def batch_sizes(self, step: int, max_steps: int | None) -> set[int]:
+        """Those of the steps still to be delivered, or else that of this step."""
+        timeline = self.timeline
+        runs = timeline.delivered(range(step, MAX_POSITION if max_steps is None else max_steps))
+        return {timeline.batch_size(run.start) for run in runs} or {timeline.batch_size(step)}
+
+    def step_at(self, cursor: Cursor) -> int:
+        return self.timeline.step_at(cursor)
+
+    def check_place(self, step: int) -> None:
+        """Refuse a step that a loader cannot stand before. The end of the run is such a place."""
+        if not 0 <= step <= self.ready_steps:
+            raise self._no_step(step, last=self.ready_steps)
+
+    def check_steps(self, steps: range) -> None:
+        """Refuse steps that cannot be read."""
+        if steps.stop > self.ready_steps:
+            raise self._no_step(steps.stop - 1, last=self.ready_steps - 1)
+
+    def _no_step(self, step: int, last: int) -> Exception:
+        return UsageError(f"there is no step {step}: the run has steps 0 to {last}.")
+
+    def _epochs(self, mixes: Sequence[Mix]) -> Epochs:
+        return Epochs([(mix.start, sum(mix.sizes)) for mix in mixes])
+
+    def _positions_near(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
+        """Those of `positions`, and perhaps some just outside the range."""
+        size = int(self.sizes[source])
+        total = int(self._totals[source])
+        kept = ceil_div(row * size, total)  # its id in the subset of `max_rows`
+        if kept * total // size != row:
+            return
+        draws = range(*(int(self.counts(edge)[source]) for edge in (within.start, within.stop)))
+        segments = self.blend.passes.holding(source, kept, draws)
+        while some := list(itertools.islice(segments, _SEGMENTS_AT_ONCE)):
+            firsts, passes, lows, sizes = np.array(some).T
+            sources = np.full_like(firsts, source)
+            keys = self._pass_keys(seed, sources, passes, lows)
+            places = self._shuffle.place_of(kept - lows, sizes, keys, self.plan.settings.block_rows)
+            yield from self.blend.positions(sources, firsts + places).tolist()
+
+    def _pass_keys(self, seed: int, sources: Ints, passes: Ints, lows: Ints) -> Keys:
+        keys = derive(self.source_keys(seed, "shuffle")[sources], passes)
+        return np.where(lows > 0, derive(~keys, lows), keys) if lows.any() else keys
+
+
+def make_timeline(
+    settings: Settings, phases: Sequence[Phase], epochs: Epochs, end: int = MAX_POSITION
+) -> Timeline:
+    sizes = [Resize(0, settings.global_batch_size)]
+    for phase in phases:
+        if phase.global_batch_size or phase.revives:
+            size = phase.global_batch_size or sizes[-1].batch_size
+            sizes.append(Resize(phase.start, size, phase.revives))
+    skips = [range(phase.start, phase.skip_to) for phase in phases if phase.skip_to]
+    return Timeline(epochs, sizes, settings.epoch_end, end, skips)
+
+
+def subset_sizes(rows: Sequence[int], max_rows: int | None) -> Ints:
+    """Share `max_rows` among sources: one row each, and the rest by size.
+
+    >>> subset_sizes([900, 100, 1], max_rows=13).tolist()
+    [10, 2, 1]
+    """
+    if max_rows is None or max_rows >= sum(rows):
+        return np.array(rows)
+    require(
+        max_rows >= len(rows),
+        f"max_rows={max_rows} cannot draw from all {len(rows)} sources. "
+        f"Use {len(rows)} or more, or choose fewer `sources`.",
+    )
+    return 1 + Mixture([count - 1 for count in rows]).counts(max_rows - len(rows))
+
+
+def _most_passes(plan: Plan) -> int:
+    settings = plan.settings
+    passes = settings.max_passes or (MAX_POSITION if settings.on_exhausted == "repeat" else 1)
+    if passes < MAX_POSITION and settings.on_exhausted != "stop":
+        require(
+            len(plan.pins) <= MAX_LEAVING,
+            f"at most {MAX_LEAVING:,} sources can leave a mix one by one, and this run has "
+            f"{len(plan.pins):,}. Use on_exhausted='stop', no weights, or fewer sources.",
+        )
+    return passes
+
+
+def _mixes(phases: Sequence[Phase], sizes: Ints) -> tuple[Mix, ...]:
+    mixes = []
+    current = phases[0].rows or tuple(sizes.tolist())
+    for phase in phases:
+        if phase.rows:
+            current = tuple(map(max, current, phase.rows))
+        if phase.weights:
+            mixes.append(Mix(phase.start, phase.weights, current))
+    return tuple(mixes)
+
+
+# Every rank resolves the same mix, and 1,000 sources that run out one by one take seconds.
+_blend = functools.lru_cache(maxsize=4)(Blend)

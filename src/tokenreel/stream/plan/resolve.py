@@ -1,0 +1,178 @@
+"""Makes a plan from settings: chooses and pins the sources, and fixes the weights."""
+
+from collections.abc import Mapping, Sequence
+from decimal import Context, Decimal
+
+from msgspec.structs import replace
+
+from tokenreel.arrays import ceil_div
+from tokenreel.errors import MismatchError, NotFoundError, UsageError, require
+from tokenreel.order.epochs import Epochs
+from tokenreel.order.mixture import MAX_POSITION, integer_weights
+from tokenreel.order.timeline import Timeline
+from tokenreel.store.catalog import Catalog
+from tokenreel.store.manifest import Build
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.plan import following, listed
+from tokenreel.stream.plan.ordering import make_timeline, subset_sizes
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
+from tokenreel.stream.plan.plan import Phase, Pin, Plan
+from tokenreel.stream.plan.sources import SourceRef, named_sources, spelled_sources
+from tokenreel.stream.settings import MAX_WEIGHTS, Settings, scheduled_weights
+from tokenreel.wording import suggest
+
+Weights = Mapping[str, float]
+
+
+def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
+    """The plan of a new run, on the data as it is now."""
+    main = catalog.open(dataset)
+    settings = _with_defaults(settings, main)
+    build = pinned_build(main, settings)
+    offered = named_sources(settings) or {name: SourceRef("", name) for name in build.sources}
+    weights = settings.weights or _recipe_weights(build, offered, settings)
+    offered = listed.sources_listed(settings, offered)
+    names = chosen_sources(offered, weights, scheduled_weights(settings))
+    blanks = [Pin.blank(name, offered[name]) for name in names]
+
+    snapshots = {"": main}
+    for blank in blanks:
+        if blank.dataset not in snapshots:
+            snapshots[blank.dataset] = catalog.open(blank.dataset)
+            check_same_tokenizer(main, snapshots[blank.dataset])
+    require(
+        len(blanks) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,
+        f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.",
+    )
+    index_together(snapshots, blanks, settings)
+    pins = [first_pin(snapshots[blank.dataset], blank, settings) for blank in blanks]
+    pins = _with_rows(pins, settings)
+    plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
+    ordering_of(plan)  # refuses a plan that has no steps, or lists rows that do not exist
+    return plan
+
+
+def chosen_sources(
+    offered: Mapping[str, SourceRef], weights: Weights | None, scheduled: Sequence[Weights]
+) -> list[str]:
+    """The sources that have a weight above zero at some time, by name."""
+    chosen = set()
+    for mix in (weights or dict.fromkeys(offered, 1), *scheduled):
+        for name, weight in mix.items():
+            if name not in offered:
+                hint = suggest(name, offered)
+                raise NotFoundError(f"the weights name {name!r}, which is not a source. {hint}")
+            if weight:
+                chosen.add(name)
+    require(chosen, "the recipe gives these sources no weight. Pass `weights`.")
+    return sorted(chosen)
+
+
+def by_size(sizes: list[int], temperature: float) -> tuple[int, ...]:
+    """Whole weights in the ratio of `size ** (1 / temperature)`.
+
+    >>> by_size([900, 100], temperature=1)
+    (9, 1)
+    """
+    if temperature == 1:
+        return integer_weights(sizes)
+    # Decimal, because the C library's pow may differ between machines in its last bit.
+    exact = Context(prec=30)
+    power = exact.divide(1, Decimal(str(temperature)))
+    largest = max(sizes)
+    shares = (exact.power(exact.divide(size, largest), power) for size in sizes)
+    return integer_weights([max(round(exact.multiply(share, 10**12)), 1) for share in shares])
+
+
+def check_same_tokenizer(main: Snapshot, other: Snapshot) -> None:
+    def described(snapshot: Snapshot) -> str:
+        info = snapshot.info
+        return f"sha256 {info.tokenizer_sha256[:16]}, EOS {info.eos_id}, BOS {info.bos_id}"
+
+    if described(main) != described(other):
+        raise MismatchError(
+            f"datasets {main.root.name!r} ({main.info.tokenizer}: {described(main)}) and "
+            f"{other.root.name!r} ({other.info.tokenizer}: {described(other)}) were tokenized "
+            "differently, so their ids cannot be mixed. "
+            "Build or import them with the same tokenizer, EOS and BOS."
+        )
+
+
+def _is_ordinary_training(settings: Settings) -> bool:
+    """Only such a run is shuffled and weighted by default."""
+    return settings.split == "train" and listed.takes_defaults(settings)
+
+
+def _with_defaults(settings: Settings, main: Snapshot) -> Settings:
+    shuffle = following.best_shuffle(settings) if _is_ordinary_training(settings) else "none"
+    return replace(
+        settings,
+        shuffle=settings.shuffle or shuffle,
+        pad_id=(main.info.eos_id or 0) if settings.pad_id is None else settings.pad_id,
+        sources=spelled_sources(settings) or None,
+    )
+
+
+def _recipe_weights(
+    build: Build, offered: Mapping[str, SourceRef], settings: Settings
+) -> Weights | None:
+    applies = _is_ordinary_training(settings) and not settings.temperature
+    if not applies or not build.weights or len(offered) == 1:
+        return None
+    for reference in offered.values():
+        require(
+            not reference.dataset,
+            f"the recipe has weights, but none for {str(reference)!r}. Give `weights` for all "
+            "sources, or temperature=1 to weigh them by size.",
+        )
+    return {name: build.weights.get(reference.source, 1) for name, reference in offered.items()}
+
+
+def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
+    """A held-out split goes without its empty sources, unless they were given weights."""
+    barren = [pin for pin in pins if pin.barren]
+    weighted = settings.weights or scheduled_weights(settings)
+    if barren and (settings.split == "train" or weighted or len(barren) == len(pins)):
+        raise too_small(max(barren, key=lambda pin: pin.tokens), settings)
+    return [pin for pin in pins if not pin.barren]
+
+
+def _phases(pins: list[Pin], weights: Weights | None, settings: Settings) -> tuple[Phase, ...]:
+    def integers(mix: Weights) -> tuple[int, ...]:
+        return integer_weights([mix.get(pin.name, 0) for pin in pins])
+
+    if not weights:
+        following.check_sizes_known(pins)
+    sizes = subset_sizes([pin.rows or 1 for pin in pins], settings.max_rows).tolist()
+    first = integers(weights) if weights else by_size(sizes, settings.temperature or 1)
+    phases = [Phase(weights=first)]
+    epochs = Epochs([(0, listed.epoch_rows(settings, sum(sizes)))])
+    timeline = None
+    for change in settings.schedule:
+        if not timeline or phases[-1].global_batch_size:
+            timeline = make_timeline(settings, phases, epochs)
+        step = change.step or _step_after(int(change.tokens or 0), timeline, settings)
+        start = timeline.start(step)
+        if not phases[-1].start < start <= MAX_POSITION:
+            raise UsageError(
+                "each entry of the schedule must fall in a later step than the one before it, "
+                f"and within {MAX_POSITION:,} rows. Check entry {len(phases)}."
+            )
+        mix = integers(change.weights) if change.weights else ()
+        size = change.global_batch_size or 0
+        phases.append(Phase(start=start, weights=mix, global_batch_size=size))
+    return tuple(phases)
+
+
+def _step_after(tokens: int, timeline: Timeline, settings: Settings) -> int:
+    """The first step with at least `tokens` tokens before it, counting seq_len for each row."""
+    rows = ceil_div(tokens, settings.seq_len)
+    if settings.epoch_end != "drop":
+        return timeline.step_from(rows)
+    for run in timeline.delivered(range(timeline.steps)):
+        size = timeline.batch_size(run.start)
+        if rows <= len(run) * size:
+            return run.start + ceil_div(rows, size)
+        rows -= len(run) * size
+    return timeline.steps + 2

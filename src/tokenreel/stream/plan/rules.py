@@ -1,0 +1,90 @@
+"""Makes checked settings from what a user gave, and refuses those that do not combine."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tokenreel.errors import UsageError, require
+from tokenreel.parsing import read_mapping
+from tokenreel.stream.layouts import LAYOUTS
+from tokenreel.stream.plan import following, listed
+from tokenreel.stream.plan.sources import named_sources
+from tokenreel.stream.settings import (
+    DECLARED,
+    MAX_BATCH_ROWS,
+    MAX_PHASES,
+    MAX_SOURCES,
+    Settings,
+    batch_sizes,
+    check_weights,
+)
+from tokenreel.values import convert, plain
+from tokenreel.wording import suggest
+
+
+def make_settings(
+    base: Settings | Mapping[str, Any] | str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any],
+) -> Settings:
+    """Checked settings, from a value or a file with `overrides` on top."""
+    if isinstance(base, str | os.PathLike):
+        what = str(base)
+        fields = read_mapping(base)
+    elif isinstance(base, Settings | Mapping | None):
+        what = "settings"
+        fields = plain(base or {})
+    else:
+        raise UsageError(f"settings is {base!r}. Give a Settings value or a YAML file's path.")
+    fields |= overrides
+    for name, setting in DECLARED.items():
+        value = fields.get(name)
+        if setting.choices and value is not None and value not in setting.choices:
+            hint = suggest(str(value), setting.choices)
+            raise UsageError(f"{what}: {name} cannot be {value!r}. {hint}")
+    settings = convert(fields, Settings, what)
+    check_settings(settings)
+    return settings
+
+
+def check_settings(settings: Settings) -> None:
+    """Refuse settings that do not combine, with the reason."""
+    require(settings.seed < 2**64, "the seed must be below 2**64.")
+    _check_mixing(settings)
+    LAYOUTS[settings.layout].check(settings)
+    require(
+        settings.document_mask or not settings.flatten,
+        "`flatten` joins rows, so it needs document_mask=True to keep them apart.",
+    )
+    require(
+        settings.bucket_steps * max(batch_sizes(settings)) <= MAX_BATCH_ROWS,
+        f"bucket_steps times global_batch_size can be at most {MAX_BATCH_ROWS:,} rows.",
+    )
+    listed.check_settings(settings)
+    following.check_settings(settings)
+
+
+def _check_mixing(settings: Settings) -> None:
+    if settings.weights is not None:
+        check_weights(settings.weights)
+    require(
+        settings.sources is None or settings.sources,
+        "`sources` is empty. Name a source, or leave it out to read all.",
+    )
+    require(
+        len(named_sources(settings)) <= MAX_SOURCES,
+        f"a run can have at most {MAX_SOURCES:,} sources.",
+    )
+    require(
+        len(settings.schedule) < MAX_PHASES,
+        f"a schedule must have fewer than {MAX_PHASES:,} entries.",
+    )
+    if settings.temperature is not None:
+        require(
+            0.01 <= settings.temperature < math.inf,
+            "`temperature` must be a finite number, at least 0.01; 1 is the sources' own sizes.",
+        )
+        require(
+            not settings.weights,
+            "`temperature` derives the weights, so give it or `weights`, not both.",
+        )

@@ -1,0 +1,122 @@
+"""A run's saved state, and whether it may be resumed with the settings given now."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenreel.errors import MismatchError, UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.stream.plan.listed import list_hash, with_list_hashed
+from tokenreel.stream.plan.plan import Pin, Plan
+from tokenreel.stream.plan.rules import check_settings
+from tokenreel.stream.plan.sources import SourceRef, named_sources
+from tokenreel.stream.settings import Resume, Settings, resumed_as
+from tokenreel.values import Value, convert, plain
+
+_FORMAT = 1
+
+
+class _State(Value, frozen=True):
+    format: int
+    seed: int
+    epoch: int
+    offset: int
+    plan: str
+
+
+STATE_KEYS = set(_State.__struct_fields__)
+
+
+def plan_text(plan: Plan) -> str:
+    """As one string, which keeps a state's keys fixed. It is also the JSON of the proto's Plan."""
+    fields = plain(with_list_hashed(plan))
+    return msgspec.json.encode(_without_nulls(fields), order="sorted").decode()
+
+
+def save_state(plan: str, cursor: Cursor) -> dict[str, Any]:
+    return {"format": _FORMAT, **cursor._asdict(), "plan": plan}
+
+
+def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
+    what = "cannot resume: this is not the result of Loader.state_dict()"
+    if (
+        isinstance(state, Mapping)
+        and type(state.get("format")) is int
+        and state["format"] != _FORMAT
+    ):
+        raise MismatchError(
+            f"cannot resume: the state has format version {state['format']}, and this tokenreel "
+            f"reads version {_FORMAT}. Upgrade tokenreel."
+        )
+    fields = convert(state, _State, what)
+    try:
+        saved = msgspec.json.decode(fields.plan, type=Plan)
+        check_settings(saved.settings)
+    except (msgspec.DecodeError, UsageError) as error:
+        raise UsageError(f"{what}: {error}") from None
+    saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
+    return saved, Cursor(fields.seed, fields.epoch, fields.offset)
+
+
+def basis_for(settings: Settings, saved: Plan | None) -> Settings | Plan:
+    """What to start a run from: its saved plan, unless the settings must be resolved afresh."""
+    if saved and settings.pad_id is not None:
+        free = {name: getattr(settings, name) for name in resumed_as(Resume.FREE)}
+        if replace(saved.settings, **free) == settings:
+            return replace(saved, settings=settings)
+    return settings
+
+
+def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor]:
+    """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
+    saved, cursor = read_state(state)
+    was = saved.settings
+    now = current.settings
+    if now.global_batch_size in {phase.global_batch_size for phase in saved.phases}:
+        now = replace(now, global_batch_size=was.global_batch_size)  # the run has come to it
+    for name in resumed_as(Resume.SAME):
+        if getattr(was, name) != getattr(now, name):
+            raise _differs(name, getattr(was, name), getattr(now, name))
+    if list_hash(saved) != list_hash(current):
+        hashes = (list_hash(plan)[:12] or None for plan in (saved, current))
+        raise _differs("the hash of row_ids", *hashes)
+    if (saved.names, saved.phases) != (current.names, current.phases):
+        _check_mixing(saved, current)
+    return Plan(now, _moved_pins(saved, current), saved.phases, current.row_ids_sha256), cursor
+
+
+def _check_mixing(saved: Plan, current: Plan) -> None:
+    """The two resolve differently. That is fine if the data grew, or the run was amended."""
+    was = saved.settings
+    now = current.settings
+    for name in resumed_as(Resume.MIXING):
+        same = getattr(was, name) == getattr(now, name)
+        if name == "sources":  # they may have moved, and those that were added may be named
+            asked = sorted(named_sources(now))
+            same = asked == sorted(named_sources(was)) or saved.names in (current.names, asked)
+        if not same:
+            raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
+
+
+def _moved_pins(saved: Plan, current: Plan) -> tuple[Pin, ...]:
+    """Datasets may have moved. The digests, not the names, say whether the data is the same."""
+    own = set(named_sources(saved.settings)) & set(current.names)
+    homes = {name: SourceRef("", name) for name in own} | named_sources(current.settings)
+    return tuple(replace(pin, **homes.get(pin.name, pin.reference)._asdict()) for pin in saved.pins)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, tuple | list) else value
+
+
+def _differs(name: str, was: object, now: object) -> MismatchError:
+    amendable = name in (*resumed_as(Resume.MIXING), "global_batch_size")
+    then = ", and then `amend`" if amendable else ""
+    return MismatchError(
+        f"cannot resume: {name} was {was!r} in the checkpoint and is {now!r} now, so the run would "
+        f"not go on as it began. Use the saved value, {was!r}{then}, or start a new run."
+    )
