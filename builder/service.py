@@ -22,6 +22,7 @@ _LONGEST_RECIPE = 2**22
 
 class BuilderService:
     name = pb.DESCRIPTOR.services_by_name["BuilderService"].full_name
+    parsers: dict[str, Any] = {}
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs

@@ -13,8 +13,8 @@ from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import mirror_records
 from tokenreel.store.tracked import Trust
-from tokenreel.stream.selection import Selector
-from tokenreel.stream.thrashing import thrashing
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.inspect.thrashing import thrashing
 from tokenreel.values import NAME, check_name
 from tokenreel.wire.logs import event
 from tokenreel.wording import suggest
@@ -55,8 +55,8 @@ class RemoteRoot:
             )
         return self._manifests / name
 
-    def warning(self, selector: Selector) -> str:
-        return thrashing(selector, self._cache.limit)
+    def warning(self, bound: BoundPlan) -> str:
+        return thrashing(bound, self._cache.limit)
 
     def _mirrored(self, name: str) -> bool:
         """While the bucket is slow or away, the last manifest seen will do."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.records import record_numbers
 from tokenreel.store.tracked import Trust
-from tokenreel.stream.selection import Selector
+from tokenreel.stream.bound import BoundPlan
 from tokenreel.values import NAME, check_name
 from tokenreel.wording import suggest
 
@@ -40,7 +40,7 @@ class Root:
             )
         return self.path / name
 
-    def warning(self, selector: Selector) -> str:
+    def warning(self, bound: BoundPlan) -> str:
         return ""
 
     def _holds(self, name: str) -> bool:

@@ -13,42 +13,53 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from tokenreel.dataserver.readable import answer, get_batch, selector_for, start_of
+from tokenreel.dataserver.plans import Plans, StreamRequest
+from tokenreel.dataserver.readable import answer, get_batch, start_of
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
-from tokenreel.dataserver.streams import Streams
+from tokenreel.dataserver.streams import Meter, Streams
 from tokenreel.errors import TokenreelError
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.mappings import keep_freed_memory
-from tokenreel.stream.chunks import Chunk, Request, Waiting, stream
-from tokenreel.stream.forecast import epoch_rows
+from tokenreel.stream.inspect.forecast import epoch_rows
 from tokenreel.stream.plan.following import POLL_SECONDS
-from tokenreel.stream.selection import Selector
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting, stream
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
-from tokenreel.wire.batches import encode_chunk
+from tokenreel.wire.batches import encode_block
 from tokenreel.wire.board import Board
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
 
 # A message has a large fixed cost, but each stream holds a few, so streams share a budget. The
 # usual size is for clients that have gRPC's default limit.
-_USUAL_BYTES, _LEAST_BYTES, _MOST_BYTES, _ALL_BYTES = 2**20, 2**19, 2**22, 2**27
+_USUAL_BYTES = 2**20
+_LEAST_BYTES = 2**19
+_MOST_BYTES = 2**22
+_ALL_BYTES = 2**27
 # Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
 # indexing, so it has threads of its own and never holds up the streams that are under way.
-_READING_THREADS, _STARTING_THREADS = 4, 64
+_READING_THREADS = 4
+_STARTING_THREADS = 64
 _REMINDER_SECONDS = 2.5
 
 
 class DataService:
+    """Answers the calls of data.proto from the datasets under one root."""
+
     name = pb.DESCRIPTOR.services_by_name["DataService"].full_name
+    parsers = {"StreamBatches": StreamRequest.parse}
 
     def __init__(self, root: Root | RemoteRoot, max_streams: int, board: Board) -> None:
         keep_freed_memory()
-        self._root, self._board, self._streams = root, board, Streams(max_streams)
+        self._root = root
+        self._board = board
+        self._streams = Streams(max_streams)
         self._catalog = Catalog(root.locate, root.trust)
+        self._plans = Plans(self._catalog)
         self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
         )
@@ -81,7 +92,7 @@ class DataService:
                 return [], {}
             return asyncio.run_coroutine_threadsafe(self._live(), self._loop).result()
 
-        return pages.Pages(self._root, self._catalog, live)
+        return pages.Pages(self._root, self._plans, live)
 
     def metrics(self) -> Iterable[Metric]:
         yield from metrics.added_up(post["metrics"] for post in self._board.others())
@@ -114,62 +125,74 @@ class DataService:
         self, request: pb.ResolvePlanRequest, context: Any
     ) -> pb.ResolvePlanResponse:
         def reply() -> pb.ResolvePlanResponse:
-            selector = selector_for(self._catalog, request)
-            if warning := self._root.warning(selector):
+            plan = self._plans.of(request)
+            bound = self._plans.binder.bind(request.dataset, plan)
+            if warning := self._root.warning(bound):
                 event("slow run", logging.WARNING, dataset=request.dataset, warning=warning)
-            plan = selector.plan if request.HasField("plan") else selector.given_plan
-            return pb.ResolvePlanResponse(plan=messages.plan_message(plan), warning=warning)
+            if request.HasField("plan"):
+                message = messages.with_pins(request.plan, bound.plan.pins)
+            else:
+                message = messages.plan_message(plan)
+            return pb.ResolvePlanResponse(plan=message, warning=warning)
 
         return await asyncio.to_thread(reply)
 
-    async def StreamBatches(self, request: pb.StreamBatchesRequest, context: Any) -> None:
-        def size() -> int:
-            fair = max(_ALL_BYTES // max(len(self._streams), 1), _LEAST_BYTES)
-            return min(request.message_bytes or _USUAL_BYTES, _MOST_BYTES, fair)
+    async def StreamBatches(self, request: StreamRequest, context: Any) -> None:
+        fields = request.fields
+        check_name(fields.dataset, "dataset")
+        with self._streams.slot():
+            plan = await asyncio.to_thread(self._plans.read, request.plan)
+            cursor, share = start_of(fields, plan.settings.seed)
+            wanted = Request(fields.dataset, plan, cursor, share, _max_steps(fields))
+            items = stream(self._plans.binder, wanted, lambda: self._message_bytes(fields))
+            described = pb.Stream(
+                run=fields.run[:64],
+                dataset=fields.dataset,
+                split=plan.settings.split[:16],
+                peer=context.peer(),
+                cursor=messages.cursor_message(cursor),
+                **share._asdict(),
+            )
+            with self._streams.metering(described, request.plan) as meter:
+                await self._send(((item, encode_block(item)) for item in items), meter, context)
 
-        def each_reply() -> Iterator[tuple[Chunk | Waiting, bytes]]:
-            plan = messages.read_plan(request.plan)
-            wanted = Request(request.dataset, plan, cursor, share, _max_steps(request))
-            yield from ((item, encode_chunk(item)) for item in stream(self._catalog, wanted, size))
+    def _message_bytes(self, request: pb.StreamBatchesRequest) -> int:
+        fair = max(_ALL_BYTES // max(len(self._streams), 1), _LEAST_BYTES)
+        return min(request.message_bytes or _USUAL_BYTES, _MOST_BYTES, fair)
 
-        check_name(request.dataset, "dataset")
-        cursor, share = start_of(request, request.plan.settings.seed)
-        described = pb.Stream(
-            run=request.run[:64],
-            dataset=request.dataset,
-            split=request.plan.settings.split[:16],
-            peer=context.peer(),
-            cursor=messages.cursor_message(cursor),
-            **share._asdict(),
-        )
-        loop, replies, threads = asyncio.get_running_loop(), each_reply(), None
-        with self._streams.slot(), self._streams.metering(described, request.plan) as meter:
-            sent_at = 0.0
-            while True:
-                started, said = time.monotonic(), described.waiting
-                if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
-                    return
-                meter.sending(reply[0], time.monotonic() - started)
-                waiting = described.waiting
-                if not waiting or waiting != said or started > sent_at + _REMINDER_SECONDS:
-                    sent_at = started
-                    await context.write(reply[1])  # waits for a slow client, and holds up no other
-                threads = None if waiting else self._reading[request.dataset]
-                if waiting:
-                    await asyncio.sleep(POLL_SECONDS)
+    async def _send(
+        self, replies: Iterator[tuple[RowBlock | Waiting, bytes]], meter: Meter, context: Any
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        threads = None  # those for starting
+        sent_at = 0.0
+        while True:
+            started = time.monotonic()
+            said = meter.stream.waiting
+            if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
+                return
+            item, message = reply
+            meter.sending(item, time.monotonic() - started)
+            waiting = meter.stream.waiting
+            if not waiting or waiting != said or started > sent_at + _REMINDER_SECONDS:
+                sent_at = started
+                await context.write(message)  # waits for a slow client, and holds up no other
+            threads = None if waiting else self._reading[meter.stream.dataset]
+            if waiting:
+                await asyncio.sleep(POLL_SECONDS)
 
     async def GetBatch(self, request: pb.GetBatchRequest, context: Any) -> pb.GetBatchResponse:
-        return await asyncio.to_thread(get_batch, self._catalog, request)
+        return await asyncio.to_thread(get_batch, self._plans, request)
 
     async def _answer(self, request: Any, context: Any) -> Any:
-        return await asyncio.to_thread(answer, self._catalog, request)
+        return await asyncio.to_thread(answer, self._plans, request)
 
     AmendPlan = ExplainStep = LocateDocument = DigestSteps = _answer
 
     async def ListRows(self, request: pb.ListRowsRequest, context: Any) -> None:
         with self._streams.slot():
-            selector = await asyncio.to_thread(self._selector, request.dataset, request.plan)
-            blocks = epoch_rows(selector, request.epoch, _max_steps(request))
+            bound = await asyncio.to_thread(self._plans.bound, request)
+            blocks = epoch_rows(bound, request.epoch, _max_steps(request))
             while block := await asyncio.to_thread(next, blocks, None):
                 sources, ids = (column.tolist() for column in block)
                 await context.write(pb.ListRowsResponse(sources=sources, row_ids=ids))
@@ -184,9 +207,6 @@ class DataService:
         posts = [self._streams.described(), *await asyncio.to_thread(self._board.others)]
         streams = [pb.Stream.FromString(stream) for post in posts for stream in post["streams"]]
         return streams, {run: plan for post in posts for run, plan in post["plans"].items()}
-
-    def _selector(self, dataset: str, plan: pb.Plan) -> Selector:
-        return Selector(self._catalog, dataset, messages.read_plan(plan))
 
 
 def _max_steps(request: pb.StreamBatchesRequest | pb.ListRowsRequest) -> int | None:

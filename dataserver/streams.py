@@ -8,7 +8,8 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from tokenreel.stream.chunks import Chunk, Waiting
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Waiting
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event
@@ -33,24 +34,29 @@ _read_seconds = Histogram(
 class Meter:
     """One stream's position and rate."""
 
-    def __init__(self, stream: pb.Stream, plan: pb.Plan) -> None:
-        self.stream, self.plan, self.tokens = stream, plan, 0
+    def __init__(self, stream: pb.Stream, plan: bytes) -> None:
+        self.stream = stream
+        self.plan = plan if len(plan) <= _LARGEST_PLAN else b""  # serialized
+        self.tokens = 0
         self._opened = self._last = time.monotonic()
         self._recent = 0.0  # tokens, each fading with its age
 
-    def sending(self, chunk: Chunk | Waiting, seconds: float) -> None:
+    def sending(self, block: RowBlock | Waiting, seconds: float) -> None:
         stream = self.stream
-        if isinstance(chunk, Waiting):
-            stream.waiting = chunk.reason
+        if isinstance(block, Waiting):
+            stream.waiting = block.reason
             return
-        now, tokens, stream.waiting = time.monotonic(), len(chunk.tokens), ""
-        self._recent, self._last = self._faded(now) + tokens, now
-        self.tokens += tokens
-        stream.steps_per_message = len(chunk.step_rows)
-        stream.step = chunk.first_step + stream.steps_per_message
-        _, stream.cursor.epoch, stream.cursor.offset = chunk.cursors[-1]
-        _tokens.labels(stream.dataset).inc(tokens)
-        _bytes.labels(stream.dataset).inc(chunk.tokens.nbytes)
+        now = time.monotonic()
+        ids = block.tokens.ids
+        self._recent = self._faded(now) + len(ids)
+        self._last = now
+        self.tokens += len(ids)
+        stream.waiting = ""
+        stream.steps_per_message = len(block.steps.rows)
+        stream.step = block.steps.first + stream.steps_per_message
+        _, stream.cursor.epoch, stream.cursor.offset = block.steps.cursors[-1]
+        _tokens.labels(stream.dataset).inc(len(ids))
+        _bytes.labels(stream.dataset).inc(ids.nbytes)
         _read_seconds.observe(seconds)
 
     def described(self) -> bytes:
@@ -82,7 +88,7 @@ class Streams:
             self._taken -= 1
 
     @contextlib.contextmanager
-    def metering(self, stream: pb.Stream, plan: pb.Plan) -> Iterator[Meter]:
+    def metering(self, stream: pb.Stream, plan: bytes) -> Iterator[Meter]:
         meter = Meter(stream, plan)
         who = {key: getattr(stream, key) for key in ("run", "dataset", "rank", "peer")}
         self._meters.add(meter)
@@ -99,12 +105,7 @@ class Streams:
 
     def described(self) -> dict[str, Any]:
         """Each stream, and each run's plan unless it is large, as serialized messages."""
-        plans = {meter.stream.run: meter.plan for meter in self._meters if meter.stream.run}
         return {
             "streams": [meter.described() for meter in self._meters],
-            "plans": {
-                run: plan.SerializeToString()
-                for run, plan in plans.items()
-                if plan.ByteSize() <= _LARGEST_PLAN
-            },
+            "plans": {m.stream.run: m.plan for m in self._meters if m.stream.run and m.plan},
         }

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenreel.errors import UsageError
-from tokenreel.stream.documents import Document
-from tokenreel.stream.locate import Location
+from tokenreel.stream.inspect.documents import Document
+from tokenreel.stream.inspect.locate import Location
 from tokenreel.stream.plan.plan import Steps
 
 

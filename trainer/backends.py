@@ -9,18 +9,19 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, NotFoundError
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.chunks import Chunk, Request, Waiting, stream
-from tokenreel.stream.forecast import epoch_rows
+from tokenreel.stream.bound import Binder
+from tokenreel.stream.inspect.forecast import epoch_rows
+from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
-from tokenreel.stream.questions import QUESTIONS
-from tokenreel.stream.selection import Selector
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting, stream
 from tokenreel.stream.settings import Settings
 from tokenreel.values import Value
 
 # Large, so that the reading thread seldom takes the interpreter from the training loop.
-CHUNK_BYTES = 2**22
+BLOCK_BYTES = 2**22
 
 
 class Stop(threading.Event):
@@ -44,7 +45,7 @@ class Backend(Protocol):
     def resolve(self, basis: Settings | Plan) -> Plan:
         """A new plan, or an old one checked against the data and brought up to date."""
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]: ...
+    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]: ...
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
@@ -64,7 +65,9 @@ def same_tokenizer(definition: str, sha256: str) -> str:
 
 class Embedded:
     def __init__(self, dataset: str) -> None:
-        self._dataset, self._catalog = dataset, Catalog()
+        self._dataset = dataset
+        self._catalog = Catalog()
+        self._binder = Binder(self._catalog)
 
     def exists(self) -> bool:
         try:
@@ -81,11 +84,11 @@ class Embedded:
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         if isinstance(basis, Plan):
-            return Selector(self._catalog, self._dataset, basis).plan
+            return self._binder.bind(self._dataset, basis).plan
         return resolve(self._catalog, self._dataset, basis)
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
-        for item in stream(self._catalog, request, lambda: CHUNK_BYTES):
+    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]:
+        for item in stream(self._binder, request, lambda: BLOCK_BYTES):
             yield item
             if isinstance(item, Waiting):
                 stop.wait(POLL_SECONDS)
@@ -93,10 +96,10 @@ class Embedded:
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
     ) -> Iterator[tuple[Ints, Ints]]:
-        return epoch_rows(Selector(self._catalog, self._dataset, plan), epoch, max_steps)
+        return epoch_rows(self._binder.bind(self._dataset, plan), epoch, max_steps)
 
     def ask(self, plan: Plan, query: Value) -> Any:
-        return QUESTIONS[type(query)].answer(Selector(self._catalog, self._dataset, plan), query)
+        return QUESTIONS[type(query)].answer(self._binder.bind(self._dataset, plan), query)
 
     def close(self) -> None:
         """Mappings belong to the process, so there is nothing to release."""

@@ -1,26 +1,26 @@
-"""A batch, and how a chunk of rows becomes batches."""
+"""A batch, and how a block of rows becomes batches."""
 
-import importlib.util
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenreel.arrays import Ints, starts_of
-from tokenreel.errors import UsageError
-from tokenreel.extras import needs
 from tokenreel.order.timeline import Cursor
-from tokenreel.stream.chunks import Chunk
-from tokenreel.stream.collate import collate
-from tokenreel.stream.digest import digest_rows
+from tokenreel.stream.inspect.digest import digest_rows
+from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan.plan import Plan
-from tokenreel.stream.plan.quarantine import stretches_in
-
-Convert = Callable[[Any], Any]
+from tokenreel.stream.read.block import RowBlock, TokenColumns
+from tokenreel.stream.read.collate import Collator
+from tokenreel.stream.read.widen import widen
+from tokenreel.trainer.devices import Convert
 
 
 class Batch(dict[str, Any]):
-    """A mapping of model inputs alone, so `model(**batch)` works. The rest is in attributes.
+    """One micro-batch: a dict of model inputs alone, so `model(**batch)` works.
+
+    `input_ids` and `labels` (with `shift`, `targets`) are int64, of shape (rows, seq_len). Some
+    settings add `attention_mask` or `position_ids`, of that shape too. The rest is in attributes.
 
     A rank that a short step leaves without rows gets one filler row: its source is None, its id is
     -1, and it has no loss tokens.
@@ -30,65 +30,65 @@ class Batch(dict[str, Any]):
     cursor: Cursor  # where the step starts
     ends_step: bool  # this is the step's last micro-batch
     loss_tokens: int  # how many targets count towards the loss
-    sources: list[str | None]
-    row_ids: Ints
-    lengths: Ints  # each row's real tokens; with `shift`, that includes its last target
-    # With layout="documents": each row's document number in its source, where its window starts
-    # in that document, and how many tokens `crop` dropped from the window's front.
-    documents: Ints | None = None
-    window_starts: Ints | None = None
-    crop_offsets: Ints | None = None
-    _rows: tuple[Any, Ints, Ints]  # the narrow tokens, their rows' lengths, and the blanks
+    sources: list[str | None]  # (rows,)
+    row_ids: Ints  # (rows,)
+    lengths: Ints  # (rows,) real tokens; with `shift`, that includes the last target
+    # These three are for layout="documents".
+    documents: Ints | None = None  # (rows,) each one's number in its source
+    window_starts: Ints | None = None  # (rows,) where the window starts in that document
+    crop_offsets: Ints | None = None  # (rows,) the tokens that `crop` took from its front
+    _hashed: tuple[Ints, TokenColumns]  # the lengths and tokens of its real rows
 
     @property
     def digest(self) -> int:
         """A hash of its step and tokens. Add those of many, modulo 2**64, for `Loader.digest`."""
-        return digest_rows(self.step, *self._rows)
+        return digest_rows(self.step, *self._hashed)
+
+
+class Pace(NamedTuple):
+    """How a rank's part of a step is divided."""
+
+    rows: int  # in each micro-batch
+    micro_batches: int
 
 
 def batches(
-    chunk: Chunk, plan: Plan, micro_batch_size: int, per_step: int, convert: Convert | None
+    block: RowBlock, plan: Plan, pace: Pace, convert: Convert | None
 ) -> Iterator[tuple[Batch, Cursor]]:
     """Each micro-batch, with the cursor to save once it has been handed over."""
-    settings, tokens = plan.settings, chunk.tokens
-    starts, names = starts_of(chunk.lengths).tolist(), _names(plan, chunk.sources)
-    breaks, blanks, ids, cursors, step_stop = (
-        chunk.breaks,
-        chunk.blanks,
-        chunk.row_ids,
-        chunk.cursors,
-        0,
-    )
-    for index, rows in enumerate(chunk.step_rows):
-        stop, step_stop = step_stop, step_stop + rows
-        for number in range(1, per_step + 1):
-            first, stop = stop, min(stop + micro_batch_size, step_stop)
-            low, high, lengths = starts[first], starts[stop], chunk.lengths[first:stop]
-            if settings.document_mask:
-                breaks = chunk.breaks[slice(*chunk.breaks.searchsorted([low, high]))] - low
-            if len(chunk.blanks):
-                blanks = stretches_in(chunk.blanks, low, high)
-            own, ends_step = tokens[low:high], number == per_step
-            inputs, loss_tokens = collate(own, lengths, breaks, blanks, settings)
-            batch = Batch(inputs)
-            if convert:
-                for key, value in inputs.items():
-                    batch[key] = value if type(value) is int else convert(value)
-            batch.__dict__ = {  # one assignment is quicker than eight
-                "step": chunk.first_step + index,
-                "cursor": cursors[index],
-                "ends_step": ends_step,
-                "loss_tokens": loss_tokens,
-                "sources": names[first:stop] or [None],
-                "row_ids": ids[first:stop] if first < stop else np.array([-1]),
-                "lengths": lengths if first < stop else np.array([0]),
-                "_rows": (own, lengths, blanks),
-            }
-            if settings.layout == "documents":
-                batch.documents = _part(chunk.documents, first, stop, -1)
-                batch.window_starts = _part(chunk.window_starts, first, stop, 0)
-                batch.crop_offsets = _part(chunk.crop_offsets, first, stop, 0)
-            yield batch, cursors[index + ends_step]
+    settings = plan.settings
+    steps, rows, tokens, _ = block
+    edges = _batch_edges(steps.rows, pace)
+    collator = Collator(block, edges, settings)
+    row_edges = edges.tolist()
+    token_edges = starts_of(rows.lengths)[edges].tolist()
+    names = np.array(plan.names, object)[rows.sources].tolist()
+    hashed = TokenColumns.marked(tokens.ids, quarantined=tokens.quarantined)
+    single_documents = LAYOUTS[settings.layout].single_documents
+    for number, loss_tokens in enumerate(collator.loss_tokens):
+        batch = Batch(widen(collator.narrow(number), settings))
+        if convert:
+            for key, value in batch.items():
+                batch[key] = value if type(value) is int else convert(value)
+        index, place = divmod(number, pace.micro_batches)
+        ends_step = place + 1 == pace.micro_batches
+        own = slice(row_edges[number], row_edges[number + 1])
+        lengths = rows.lengths[own]
+        batch.__dict__ = {  # one assignment is quicker than eight
+            "step": steps.first + index,
+            "cursor": steps.cursors[index],
+            "ends_step": ends_step,
+            "loss_tokens": loss_tokens,
+            "sources": names[own] or [None],
+            "row_ids": _or_filler(rows.ids[own], -1),
+            "lengths": _or_filler(lengths, 0),
+            "_hashed": (lengths, hashed.part(token_edges[number], token_edges[number + 1])),
+        }
+        if single_documents:
+            batch.documents = _or_filler(rows.documents[own], -1)
+            batch.window_starts = _or_filler(rows.window_starts[own], 0)
+            batch.crop_offsets = _or_filler(rows.crop_offsets[own], 0)
+        yield batch, steps.cursors[index + 1] if ends_step else batch.cursor
 
 
 def moved(batch: Batch, device: Any) -> Batch:
@@ -97,40 +97,12 @@ def moved(batch: Batch, device: Any) -> Batch:
     return batch
 
 
-def _names(plan: Plan, sources: Ints) -> list[str | None]:
-    pins = plan.pins
-    return (
-        [pins[0].name] * len(sources)
-        if len(pins) == 1
-        else [pins[s].name for s in sources.tolist()]
-    )
+def _batch_edges(step_rows: Ints, pace: Pace) -> Ints:
+    """Each batch's first row, then the total. A short step's last batches may have no rows."""
+    step_starts = starts_of(step_rows)
+    within = np.minimum(np.arange(pace.micro_batches) * pace.rows, step_rows[:, None])
+    return np.append(step_starts[:-1, None] + within, step_starts[-1])
 
 
-def _part(values: Ints, first: int, stop: int, filler: int) -> Ints:
-    return values[first:stop] if first < stop else np.array([filler])
-
-
-def converter(device: Any) -> Convert | None:
-    """How arrays become what the caller wants. None leaves them as numpy."""
-    if device == "numpy" or (device is None and not importlib.util.find_spec("torch")):
-        return None
-    with needs("train"):
-        import torch
-    try:
-        target = torch.device("cpu" if device is None else device)
-        target = torch.empty(0, device=target).device  # also fixes "cuda" to the current GPU
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise UsageError(
-            f"cannot use device {device!r} ({reason}). Try 'cpu' or 'numpy'."
-        ) from None
-    if target.type == "cpu":
-        return torch.from_numpy
-    pinned = target.type == "cuda"
-
-    def convert(value: Any) -> Any:
-        tensor = torch.from_numpy(value)
-        # Each batch has its own pinned memory, which torch reuses only after the copy is done.
-        return (tensor.pin_memory() if pinned else tensor).to(target, non_blocking=pinned)
-
-    return convert
+def _or_filler(values: Ints, filler: int) -> Ints:
+    return values if len(values) else np.array([filler])

@@ -4,7 +4,8 @@ import os
 
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.stream.chunks import Chunk, Request
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request
 from tokenreel.trainer.backends import Backend
 from tokenreel.trainer.prefetch import Prefetcher, Stale
 from tokenreel.trainer.ranks import misuse
@@ -15,7 +16,7 @@ class Connection:
         self._backend = backend
         self._timeout, self._process, self._closed = timeout, os.getpid(), False
         self._prefetcher: Prefetcher | None = None
-        self._next: Cursor | None = None  # where the prefetcher's next chunk starts
+        self._next: Cursor | None = None  # where the prefetcher's next block starts
 
     @property
     def backend(self) -> Backend:
@@ -28,19 +29,19 @@ class Connection:
         if self._closed:
             raise UsageError("this Loader is closed. Make a new one, and load its state_dict().")
 
-    def next_chunk(self, request: Request) -> Chunk | None:
-        """The chunk that starts at the request's cursor, or None if the run ends there."""
+    def next_block(self, request: Request) -> RowBlock | None:
+        """The block that starts at the request's cursor, or None if the run ends there."""
         while True:
             if not self._prefetcher or self._next != request.cursor:
                 self.stop_reading()
                 self._prefetcher = Prefetcher(self.backend, request)
             self._next = None  # if anything interrupts this, the next call starts afresh
             try:
-                chunk = self._prefetcher.take(self._timeout)
+                block = self._prefetcher.take(self._timeout)
             except Stale:
                 continue
-            self._next = chunk.cursors[-1] if chunk else None
-            return chunk
+            self._next = block.steps.cursors[-1] if block else None
+            return block
 
     def stop_reading(self) -> None:
         self.check()

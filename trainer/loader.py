@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
-from tokenreel.stream.chunks import Request, check_share
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.plan import Phase, Plan
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.state import read_state
+from tokenreel.stream.read.stream import Request
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
 from tokenreel.trainer.arguments import whole
 from tokenreel.trainer.backends import Backend, Embedded
-from tokenreel.trainer.batch import Batch, batches, converter
+from tokenreel.trainer.batch import Batch, Pace, batches
+from tokenreel.trainer.devices import converter
 from tokenreel.trainer.ranks import Ranks, misuse
 from tokenreel.trainer.run import Run
 from tokenreel.trainer.saved import find_state
@@ -63,8 +64,7 @@ class Loader(Run):
         self._dataset, self._convert = os.fspath(dataset), converter(device)
         self._micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
-            check_share(asked, batch_sizes(asked)[-1], ranks.share)
-            ranks.share.micro_batch(batch_sizes(asked)[-1], self._micro_batch_size)
+            ranks.share.check_readable(asked, batch_sizes(asked)[-1], self._micro_batch_size)
         self._arguments: dict[str, Any] = {
             "server": server,
             "rank": ranks.share.rank,
@@ -165,8 +165,7 @@ class Loader(Run):
 
     def _check_pace(self, ordering: Ordering, step: int) -> None:
         for size in sorted(ordering.batch_sizes(step, self._max_steps)):
-            check_share(self.settings, size, self._ranks.share)
-            self._ranks.share.micro_batch(size, self._micro_batch_size)
+            self._ranks.share.check_readable(self.settings, size, self._micro_batch_size)
 
     def _move(self, step: int) -> None:
         super()._move(step)
@@ -217,12 +216,12 @@ class Loader(Run):
                 return
 
     def _read(self) -> bool:
-        """Make the next chunk's batches ready, if the run has one."""
+        """Make the next block's batches ready, if the run has one."""
         share, plan = self._ranks.share, self._plan
         request = Request(self._dataset, plan, self._cursor, share, self._max_steps)
-        if not (chunk := self._connection.next_chunk(request)):
+        if not (block := self._connection.next_block(request)):
             return False
-        self._ready = batches(chunk, plan, *self._pace(chunk.first_step), self._convert)
+        self._ready = batches(block, plan, Pace(*self._pace(block.steps.first)), self._convert)
         if self._handed:  # the run was amended in the middle of this step
             self._ready = itertools.islice(self._ready, self._handed, None)
         return True

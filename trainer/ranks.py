@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.plan.plan import Plan
-from tokenreel.stream.selection import Share
+from tokenreel.stream.select.share import Share
 from tokenreel.values import digest, plain
 
 T = TypeVar("T")

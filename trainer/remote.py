@@ -12,17 +12,18 @@ import grpc
 from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, UnavailableError
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.chunks import Chunk, Request, Waiting
+from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.plan import Plan
-from tokenreel.stream.questions import QUESTIONS
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends import CHUNK_BYTES, Stop, same_tokenizer
+from tokenreel.trainer.backends import BLOCK_BYTES, Stop, same_tokenizer
 from tokenreel.trainer.ranks import job_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import Value, digest
 from tokenreel.wire import messages
-from tokenreel.wire.batches import decode_chunk
+from tokenreel.wire.batches import decode_block
 from tokenreel.wire.replicas import Failure, Replica, Replicas, pauses
 from tokenreel.wire.security import Security
 
@@ -108,13 +109,13 @@ class Remote:
                 self._replicas.pass_over(Failure(replica, reason, MismatchError(reason)))
         return plans[chosen]
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[Chunk | Waiting]:
+    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]:
         """Goes round the replicas for as long as it takes. The loader decides when to give up."""
         plan = self._plans.setdefault(digest(request.plan), messages.plan_message(request.plan))
         message = pb.StreamBatchesRequest(
             dataset=self._dataset,
             max_steps=request.max_steps,
-            message_bytes=CHUNK_BYTES,
+            message_bytes=BLOCK_BYTES,
             run=digest([job_name(request.share), self._dataset, request.plan])[:8],
             **request.share._asdict(),
         )
@@ -129,14 +130,14 @@ class Remote:
                     for item in self._read(replica, message, plan, stop):
                         while failures:
                             self._replicas.pass_over(failures.pop())
-                        if isinstance(item, Chunk):
+                        if isinstance(item, RowBlock):
                             self._replicas.succeeded(replica)
                             wait = pauses()
                         elif len(replicas) > 1 and time.monotonic() > served + _PATIENCE:
                             waiting = item.reason  # another's copy of the build may be further on
                             break
                         yield item
-                        served = time.monotonic() if isinstance(item, Chunk) else served
+                        served = time.monotonic() if isinstance(item, RowBlock) else served
                     else:
                         return
                 except grpc.RpcError as error:
@@ -150,18 +151,17 @@ class Remote:
 
     def _read(
         self, replica: Replica, request: pb.StreamBatchesRequest, plan: pb.Plan, stop: Stop
-    ) -> Iterator[Chunk | Waiting]:
+    ) -> Iterator[RowBlock | Waiting]:
         """One call. It keeps the request's cursor, and the plan's pins, ready for the next."""
         request.plan.CopyFrom(plan)
         call = self._replicas.stub(replica).StreamBytes(request, metadata=self._replicas.metadata)
         stop.interrupt = call.cancel
         try:
-            for item, reply in map(decode_chunk, () if stop.is_set() else call):
-                if reply.pins:
-                    del plan.pins[:]
-                    plan.pins.extend(reply.pins)
-                if isinstance(item, Chunk):
-                    _, request.cursor.epoch, request.cursor.offset = item.cursors[-1]
+            for item in map(decode_block, () if stop.is_set() else call):
+                if isinstance(item, RowBlock):
+                    if item.pins:
+                        plan.CopyFrom(messages.with_pins(plan, item.pins))
+                    _, request.cursor.epoch, request.cursor.offset = item.steps.cursors[-1]
                 yield item
         finally:
             call.cancel()

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
-from tokenreel.stream import digest
 from tokenreel.stream.amend import Amended, Amendment
-from tokenreel.stream.documents import Document
-from tokenreel.stream.explain import Explanation, StepQuery
-from tokenreel.stream.locate import DocumentQuery, Location
+from tokenreel.stream.inspect import digest
+from tokenreel.stream.inspect.documents import Document
+from tokenreel.stream.inspect.explain import Explanation, StepQuery
+from tokenreel.stream.inspect.locate import DocumentQuery, Location
 from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of

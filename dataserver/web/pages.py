@@ -7,24 +7,22 @@ from urllib.parse import urlencode
 import jinja2
 import numpy as np
 
+from tokenreel.dataserver.plans import Plans
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
 from tokenreel.parsing import parse_mapping
-from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Wanted
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.stream.documents import decoder, describe_documents, find_documents
-from tokenreel.stream.explain import StepQuery, explain
+from tokenreel.stream.inspect.documents import decoder, describe_documents, find_documents
+from tokenreel.stream.inspect.explain import StepQuery, explain
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.state import read_state
-from tokenreel.stream.selection import Selector
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import convert
-from tokenreel.wire import messages
 from tokenreel.wire.http import Reply
 from tokenreel.wording import amount, printable
 
@@ -37,8 +35,11 @@ _FIRST_SETTINGS = "{seq_len: 256, global_batch_size: 8, seed: 0}"
 
 
 class Pages:
-    def __init__(self, root: Root | RemoteRoot, catalog: Catalog, live: Callable[[], Live]) -> None:
-        self._root, self._catalog, self._live = root, catalog, live
+    def __init__(self, root: Root | RemoteRoot, plans: Plans, live: Callable[[], Live]) -> None:
+        self._root = root
+        self._plans = plans
+        self._catalog = plans.binder.catalog
+        self._live = live
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("tokenreel.dataserver.web"),
             autoescape=True,
@@ -119,13 +120,14 @@ class Pages:
         plan = self._plan(query)
         numbers = {key: _number(query, key) for key in ("step", "first_row", "world_size")}
         numbers |= {"world_size": numbers["world_size"] or 1, "page_rows": _ROWS}
-        selector = Selector(self._catalog, query["dataset"], plan)
+        bound = self._plans.binder.bind(query["dataset"], plan)
         return {
             "names": names,
             "query": query,
-            "found": explain(selector, convert(numbers, StepQuery, "the step")),
+            "found": explain(bound, convert(numbers, StepQuery, "the step")),
             "settings": plan.settings,
             "pins": {pin.name: pin for pin in plan.pins},
+            "homes": bound.homes,
             "per_page": _ROWS,
         }
 
@@ -133,7 +135,7 @@ class Pages:
         if not query["settings"]:
             if not (plan := self._live()[1].get(query.get("run", ""))):
                 raise NotFoundError("that run is no longer connected. Paste its saved state here.")
-            return messages.read_plan(pb.Plan.FromString(plan))
+            return self._plans.read(plan)
         fields = parse_mapping(query["settings"], "the settings")
         if "plan" not in fields:
             return resolve(self._catalog, query["dataset"], make_settings(fields, {}))

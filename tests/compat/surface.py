@@ -19,9 +19,9 @@ from tokenreel.cli import tokenreel as commands
 from tokenreel.store.origins import Origin
 from tokenreel.store.snapshot import Info, SplitInfo
 from tokenreel.stream.dataset import Rows
-from tokenreel.stream.documents import Document
-from tokenreel.stream.explain import ExplainedRow, Explanation, Piece
-from tokenreel.stream.locate import Location, Place
+from tokenreel.stream.inspect.documents import Document
+from tokenreel.stream.inspect.explain import ExplainedRow, Explanation, Piece
+from tokenreel.stream.inspect.locate import Location, Place
 from tokenreel.stream.settings import Change
 from tokenreel.v1 import builder_pb2, data_pb2
 

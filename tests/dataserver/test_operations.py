@@ -193,7 +193,7 @@ def test_20000_shards_with_1024_file_descriptors(tmp_path):
 
 def test_hints_are_given_while_the_disk_is_read_and_not_once_it_is_warm(mix, monkeypatch):
     from tokenreel.store.array import TokenArray
-    from tokenreel.stream import readahead
+    from tokenreel.stream.read import readahead
 
     def hinted_rows(disk_activity):
         spans, announce = [], TokenArray.announce

@@ -13,9 +13,9 @@ from tests import reference
 from tests.support import plainly, rows_of, shards_of
 from tokenreel import Loader
 from tokenreel.store.catalog import Catalog
-from tokenreel.stream.forecast import forecast
+from tokenreel.stream.bound import Binder
+from tokenreel.stream.inspect.forecast import forecast
 from tokenreel.stream.plan.resolve import resolve
-from tokenreel.stream.selection import Selector
 
 NAMES = ["code", "prose", "tiny"]
 weights = st.dictionaries(st.sampled_from(NAMES), st.sampled_from([1, 2, 0.3, 7.5]), min_size=1)
@@ -189,8 +189,8 @@ def test_a_real_run_agrees_exactly_with_its_forecast(mix, options):
         with Loader(mix, **options, rank=rank, world_size=2, micro_batch_size=2) as loader:
             batches += [batch for batch in loader.forever() if batch.row_ids[0] >= 0]
     s, catalog = loader.settings, Catalog()
-    selector = Selector(catalog, str(mix), resolve(catalog, str(mix), s))
-    told = forecast(selector, options["max_steps"], world_size=2, micro_batch_size=2)
+    bound = Binder(catalog).bind(str(mix), resolve(catalog, str(mix), s))
+    told = forecast(bound, options["max_steps"], world_size=2, micro_batch_size=2)
 
     rows, tokens = Counter(), Counter()
     for batch in batches:

@@ -18,9 +18,9 @@ from tests.steered import Steered
 from tests.support import Service, make_texts, rows_of, shards_of, write_jsonl
 from tokenreel import Loader
 from tokenreel.store.catalog import Catalog
-from tokenreel.stream.forecast import forecast
+from tokenreel.stream.bound import Binder
+from tokenreel.stream.inspect.forecast import forecast
 from tokenreel.stream.plan.state import read_state
-from tokenreel.stream.selection import Selector
 
 STAGES = [{"b": 25, "d": 20}, {"a": 14, "b": 9}, {"b": 5, "c": 16, "d": 12}]
 
@@ -212,7 +212,9 @@ def check_looking_back(job, draw):
             assert found.document == document
             fields = (tuple(tokenreel.values.plain(place).values()) for place in found.places)
             assert list(fields) == sorted(places[document])
-    told = forecast(Selector(Catalog(), str(job.root / "data"), read_state(state)[0]), len(steps))
+    told = forecast(
+        Binder(Catalog()).bind(str(job.root / "data"), read_state(state)[0]), len(steps)
+    )
     counts = Counter(name for rows, *_ in seen.values() for name, *_ in rows)
     assert +Counter({name: source.rows for name, source in told.sources.items()}) == counts
     assert told.skipped_steps == len(steps) - len(seen)

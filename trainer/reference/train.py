@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
-from tokenreel.stream.digest import MODULUS, as_text
+from tokenreel.stream.inspect.digest import MODULUS, as_text
 from tokenreel.stream.plan.sources import named_sources
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.batch import Batch, converter
+from tokenreel.trainer.batch import Batch
+from tokenreel.trainer.devices import converter
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.checkpoint import RunFolder
 from tokenreel.trainer.reference.model import Model, Shape, token_losses

@@ -34,11 +34,11 @@ def plan(
 ) -> None:
     """Forecast a run without reading its tokens."""
     from tokenreel.store.catalog import Catalog
-    from tokenreel.stream.forecast import forecast
+    from tokenreel.stream.bound import Binder
+    from tokenreel.stream.inspect.forecast import forecast
     from tokenreel.stream.plan.resolve import resolve
     from tokenreel.stream.plan.rules import make_settings
     from tokenreel.stream.plan.state import basis_for, read_state, restore_state
-    from tokenreel.stream.selection import Selector
     from tokenreel.trainer.saved import find_state
     from tokenreel.values import plain
 
@@ -50,12 +50,12 @@ def plan(
         basis = resolve(catalog, dataset, basis)
     if saved:
         basis = restore_state(saved, basis)[0]
-    selector = Selector(catalog, dataset, basis)
+    bound = Binder(catalog).bind(dataset, basis)
     if prepare:
-        shards = selector.prepare()
+        shards = sum(source.layout.prepare() for source in bound.sources)
         print(json.dumps({"indexes": shards}) if as_json else f"{shards:,} indexes are ready.")
         return
-    run = forecast(selector, max_steps, world_size, micro_batch_size)
+    run = forecast(bound, max_steps, world_size, micro_batch_size)
     if as_json:
         print(json.dumps(plain(run), indent=2))
         return

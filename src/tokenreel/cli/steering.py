@@ -14,8 +14,8 @@ from tokenreel.cli.output import table
 from tokenreel.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenreel.stream.documents import Document
-    from tokenreel.stream.explain import ExplainedRow
+    from tokenreel.stream.inspect.documents import Document
+    from tokenreel.stream.inspect.explain import ExplainedRow
     from tokenreel.trainer.loader import Loader
     from tokenreel.trainer.saved import Saved
 
@@ -142,7 +142,7 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
     """Hash the tokens of a range of steps. The result is the same at any world size."""
     if not steps and not saved:
         raise UsageError("name the steps with --steps, such as 0:1000.")
-    from tokenreel.stream.digest import as_text
+    from tokenreel.stream.inspect.digest import as_text
 
     print(as_text(loader.digest(_steps(steps or f"0:{loader.step}") or range(0))))
 

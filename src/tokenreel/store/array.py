@@ -53,6 +53,11 @@ class TokenArray:
         return self.shards[0].tokens.reader
 
     @property
+    def distant(self) -> bool:
+        """Whether spans must be announced long before they are read."""
+        return bool(self.shards) and self.reader.distant
+
+    @property
     def tokens(self) -> int:
         return int(self.token_starts[-1])
 

@@ -55,7 +55,7 @@ class TrackedFile(StoredFile):
         self._bad: Stamp | None = None
 
     def check(self) -> Stamp:
-        try:  # once for each file in each chunk, so it is kept short
+        try:  # once for each file in each block, so it is kept short
             stat = os.stat(self.path)
             stamp = stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
             if stamp == self._good and stat.st_size == self._whole:

@@ -2,37 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenreel.errors import UnavailableError, UsageError
 from tokenreel.order.mixture import integer_weights
 from tokenreel.store.manifest import Count
+from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.pins import check_boundaries, first_pin, require_boundaries, too_small
 from tokenreel.stream.plan.plan import DocumentRef, Phase, Pin, Plan, Steps
 from tokenreel.stream.plan.resolve import by_size, check_same_tokenizer, chosen_sources
 from tokenreel.stream.plan.rules import check_settings
 from tokenreel.stream.plan.sources import SourceRef, named_sources
-from tokenreel.stream.selection import Selector
 from tokenreel.stream.settings import (
-    MAX_BATCH_ROWS,
     MAX_PHASES,
     MAX_QUARANTINED,
     MAX_SOURCES,
     MAX_WEIGHTS,
+    BatchSize,
 )
 from tokenreel.values import Value
 
 
 class Amendment(Value, frozen=True, kw_only=True):
+    """Changes to a run, from `step` on. They are the arguments of `Loader.amend`."""
+
     step: Count = 0
     weights: dict[str, float] | None = None
     temperature: float | None = None
     sources: dict[str, str] = {}
-    global_batch_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_ROWS)] | None = None
+    global_batch_size: BatchSize | None = None
     skip: Steps | None = None
     quarantine: tuple[DocumentRef, ...] = ()
 
@@ -42,11 +42,13 @@ class Amendment(Value, frozen=True, kw_only=True):
 
 
 class Amended(Value, frozen=True):
+    """The plan to read from now."""
+
     plan: Plan
     step: int = 0  # the first that differs
 
 
-def amend(selector: Selector, change: Amendment) -> Amended:
+def amend(bound: BoundPlan, change: Amendment) -> Amended:
     if not (change.remixes or change.global_batch_size or change.skip or change.quarantine):
         raise UsageError(
             "there is nothing to change. Give weights, a temperature, a global_batch_size, "
@@ -56,7 +58,8 @@ def amend(selector: Selector, change: Amendment) -> Amended:
         raise UsageError(f"source {min(unweighted)!r} has no weight. Add it to `weights`.")
     if change.sources and not change.remixes:
         raise UsageError("a new source needs a share of the mix. Give `weights` too.")
-    plan, ordering = selector.plan, selector.ordering
+    plan = bound.plan
+    ordering = bound.ordering
     ordering.check_place(change.step)
     firsts = []
     if change.remixes or change.global_batch_size:
@@ -65,25 +68,25 @@ def amend(selector: Selector, change: Amendment) -> Amended:
         size = change.global_batch_size or 0
         check_settings(replace(plan.settings, **asked, global_batch_size=size or 1))
         if change.remixes:
-            plan, phase = _remixed(selector, change, phase)
+            plan, phase = _remixed(bound, change, phase)
         plan = _with_phase(plan, replace(phase, global_batch_size=size))
-        selector = selector.with_plan(plan)
-        _check_outcome(selector.ordering, step, change.remixes)
+        bound = Binder(bound.catalog).bind(bound.homes[""], plan)
+        _check_outcome(bound.ordering, step, change.remixes)
         firsts.append(step)
     if change.skip:
-        plan = _with_phase(plan, _skipping(selector.ordering, change.skip.range, change.step))
+        plan = _with_phase(plan, _skipping(bound.ordering, change.skip.range, change.step))
         firsts.append(change.skip.start)
     if change.quarantine:
-        plan = _with_phase(plan, _quarantining(selector, change.quarantine, change.step))
+        plan = _with_phase(plan, _quarantining(bound, change.quarantine, change.step))
         firsts.append(change.step)
     return Amended(plan, min(firsts))
 
 
 def _boundary(ordering: Ordering, step: int) -> tuple[int, Phase]:
     """Where the order can change. Rows that bucketing has already sorted must be used up first."""
-    timeline, size = ordering.timeline, ordering.plan.settings.bucket_steps
-    if size and step < timeline.steps:
-        group = timeline.group(step, size, ordering.phase_steps)
+    timeline = ordering.timeline
+    if step < timeline.steps:
+        group = ordering.bucket_group(step)
         step = step if step == group.start else group.stop
     start = timeline.start(step)
     return step, Phase(start=min(start, timeline.end), revives=start > timeline.end)
@@ -106,16 +109,16 @@ def _check_outcome(ordering: Ordering, step: int, remixed: bool) -> None:
                 )
 
 
-def _remixed(selector: Selector, change: Amendment, phase: Phase) -> tuple[Plan, Phase]:
+def _remixed(bound: BoundPlan, change: Amendment, phase: Phase) -> tuple[Plan, Phase]:
     """The plan with its pins brought up to date, and the phase with the new weights."""
-    plan = selector.plan
+    plan = bound.plan
     old = {pin.name: pin for pin in plan.pins}
-    offered = _offered(selector, change.sources)
+    offered = _offered(bound, change.sources)
     in_force = next(p for p in reversed(plan.phases) if p.weights and p.start <= phase.start)
     reading = {name: 1.0 for name, weight in zip(old, in_force.weights, strict=True) if weight}
     weights = change.weights or reading | dict.fromkeys(change.sources, 1.0)
     chosen = chosen_sources(offered, weights, ())
-    pins = dict(sorted((old | _current_pins(selector, chosen, offered)).items()))
+    pins = dict(sorted((old | _current_pins(bound, chosen, offered)).items()))
     if len(pins) > MAX_SOURCES:
         raise UsageError(f"a run can have at most {MAX_SOURCES:,} sources. Add fewer.")
 
@@ -138,23 +141,23 @@ def _remixed(selector: Selector, change: Amendment, phase: Phase) -> tuple[Plan,
     return Plan(plan.settings, tuple(pins.values()), tuple(phases)), phase
 
 
-def _offered(selector: Selector, aliases: Mapping[str, str]) -> dict[str, SourceRef]:
+def _offered(bound: BoundPlan, aliases: Mapping[str, str]) -> dict[str, SourceRef]:
     """The names that weights may use, and the source that each stands for."""
-    plan = selector.plan
+    plan = bound.plan
     pinned = {pin.name: pin.reference for pin in plan.pins}
     added = {name: SourceRef.parse(text) for name, text in aliases.items()}
     for name, reference in added.items():
         if pinned.get(name, reference) != reference:
             raise UsageError(f"{name!r} is {str(pinned[name])!r} in this run. Choose another name.")
     named = named_sources(plan.settings) | added | pinned
-    own = (SourceRef("", name) for name in selector.catalog.open(selector.dataset).manifest.sources)
+    own = (SourceRef("", name) for name in bound.open().manifest.sources)
     return {ref.source: ref for ref in own if ref not in named.values()} | named
 
 
 def _current_pins(
-    selector: Selector, names: Sequence[str], offered: Mapping[str, SourceRef]
+    bound: BoundPlan, names: Sequence[str], offered: Mapping[str, SourceRef]
 ) -> dict[str, Pin]:
-    plan, catalog = selector.plan, selector.catalog
+    plan = bound.plan
     old = {pin.name: pin for pin in plan.pins}
     if plan.growing or plan.settings.max_rows:
         if not (added := [name for name in names if name not in old]):
@@ -166,7 +169,7 @@ def _current_pins(
         raise UsageError(f"max_rows fixes this run's rows, so {added[0]!r} cannot be added.")
 
     def identity(reference: SourceRef) -> tuple[Path, str]:
-        return catalog.open(reference.dataset or selector.dataset).root.resolve(), reference.source
+        return bound.open(reference.dataset).root.resolve(), reference.source
 
     pins = {}
     taken = {identity(pin.reference): pin.name for pin in plan.pins}
@@ -177,8 +180,8 @@ def _current_pins(
                 f"this run reads {str(reference)!r} as {first!r}, and a second name would repeat "
                 "its rows. Use that one."
             )
-        snapshot = catalog.open(reference.dataset or selector.dataset)
-        check_same_tokenizer(catalog.open(selector.dataset), snapshot)
+        snapshot = bound.open(reference.dataset)
+        check_same_tokenizer(bound.open(), snapshot)
         check_boundaries(snapshot, plan.settings)
         pin = first_pin(snapshot, Pin.blank(name, reference), replace(plan.settings, follow=False))
         if name not in old and not pin.rows:
@@ -199,11 +202,12 @@ def _skipping(ordering: Ordering, steps: range, now: int) -> Phase:
     return Phase(start=extent.start, skip_to=extent.stop)
 
 
-def _quarantining(selector: Selector, documents: Sequence[DocumentRef], step: int) -> Phase:
-    plan, timeline = selector.plan, selector.ordering.timeline
+def _quarantining(bound: BoundPlan, documents: Sequence[DocumentRef], step: int) -> Phase:
+    plan = bound.plan
+    timeline = bound.ordering.timeline
     for document in documents:
-        pin = plan.pins[selector.source_of(document)]
-        require_boundaries(selector.snapshots[pin.dataset], "quarantine")
+        pin = plan.pins[bound.source_of(document)]
+        require_boundaries(bound.snapshots[pin.dataset], "quarantine")
     start = min(timeline.start(step), timeline.end)
     held = {ref for phase in plan.phases if phase.start <= start for ref in phase.quarantine}
     added = set(documents) - held

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Origin, read_origins
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.chunks import read
-from tokenreel.stream.collate import collate
+from tokenreel.stream.bound import Binder
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.plan.rules import make_settings
-from tokenreel.stream.readahead import Temperature
-from tokenreel.stream.selection import Selector, Share
+from tokenreel.stream.read.collate import Collator
+from tokenreel.stream.read.stream import read_steps
+from tokenreel.stream.read.widen import widen
+from tokenreel.stream.select.share import Share
 from tokenreel.stream.settings import LayoutName
 
 
@@ -29,7 +30,7 @@ def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
 
 
 class Dataset:
-    """From `open_dataset`."""
+    """A dataset's folder, from `open_dataset`: its sizes, documents and rows, with no order."""
 
     path: Path
 
@@ -95,24 +96,26 @@ class Dataset:
 
 
 class Rows:
-    """`rows[i]` maps each model input to a one-dimensional array. It pickles as its plan."""
+    """A source's rows by id. `rows[i]` maps each model input to an array of shape (seq_len,).
+
+    It pickles as its plan, so it works in DataLoader workers.
+    """
 
     def __init__(self, path: str, plan: Plan) -> None:
         self._path = path
-        self._selector = Selector(Catalog(), path, plan)
+        self._bound = Binder(Catalog()).bind(path, plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._path, self._selector.plan)
+        return Rows, (self._path, self._bound.plan)
 
     def __len__(self) -> int:
-        return self._selector.plan.pins[0].rows
+        return self._bound.plan.pins[0].rows
 
     def __getitem__(self, index: int) -> dict[str, NDArray[np.int64]]:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index}: the ids are 0 to {len(self) - 1}.")
         row = operator.index(index) % len(self)
-        selector, step = self._selector, range(row, row + 1)
-        [chunk] = read(selector, selector.select(0, step, Share()), 0, step, 1, Temperature())
-        settings = selector.plan.settings
-        inputs, _ = collate(chunk.tokens, chunk.lengths, chunk.breaks, chunk.blanks, settings)
+        settings = self._bound.settings
+        [block] = read_steps(self._bound, 0, range(row, row + 1), Share(), lambda: 0)
+        inputs = widen(Collator(block, np.array([0, 1]), settings).narrow(0), settings)
         return {key: array[0] for key, array in inputs.items()}

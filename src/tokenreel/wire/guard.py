@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -16,12 +16,19 @@ from tokenreel.wire.logs import event, log
 from tokenreel.wire.security import Security
 from tokenreel.wire.status import Busy, Unauthenticated, status_of
 
+Parser = Callable[[bytes], Any]
+
 
 class Guard(grpc.aio.ServerInterceptor):
-    """Only the service named is guarded: health and reflection need no token."""
+    """Stands before one service's handlers. Health and reflection are not guarded.
 
-    def __init__(self, service: str, security: Security) -> None:
-        self._prefix, self._security = f"/{service}/", security
+    `parsers` are for the methods that read their own requests.
+    """
+
+    def __init__(self, service: str, security: Security, parsers: Mapping[str, Parser]) -> None:
+        self._prefix = f"/{service}/"
+        self._security = security
+        self._parsers = parsers
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
@@ -37,7 +44,7 @@ class Guard(grpc.aio.ServerInterceptor):
         def parsed(data: bytes) -> Any:
             """Only once the token has been checked."""
             try:
-                return handler.request_deserializer(data)
+                return self._parsers.get(method, handler.request_deserializer)(data)
             except DecodeError:
                 raise UsageError(
                     f"this is not a {method} request. Check the client's proto."

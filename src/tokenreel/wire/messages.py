@@ -11,7 +11,7 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
-from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.sources import spelled_sources
 from tokenreel.stream.settings import (
@@ -92,6 +92,15 @@ def plan_message(plan: Plan) -> pb.Plan:
     return pb.Plan(settings=settings, pins=plain(plan.pins), phases=plain(plan.phases))
 
 
+def with_pins(message: pb.Plan, pins: Sequence[Pin]) -> pb.Plan:
+    """A copy with other pins. This is far quicker than `plan_message` for a large plan."""
+    copied = pb.Plan()
+    copied.CopyFrom(message)
+    copied.ClearField("pins")
+    copied.MergeFrom(pb.Plan(pins=plain(pins)))
+    return copied
+
+
 def read_plan(message: pb.Plan) -> Plan:
     if not message.pins:
         raise UsageError("the request has no plan. Get one from ResolvePlan, or use GetBatch.")
@@ -99,6 +108,10 @@ def read_plan(message: pb.Plan) -> Plan:
     fields = {"pins": fields_of(message.pins), "phases": fields_of(message.phases)}
     fields["row_ids_sha256"] = message.row_ids_sha256
     return convert({"settings": read_settings(message.settings), **fields}, Plan, "plan")
+
+
+def read_pins(pins: Sequence[pb.Pin]) -> tuple[Pin, ...]:
+    return convert(list(map(fields_of, pins)), tuple[Pin, ...], "the server's reply")
 
 
 def cursor_message(cursor: Cursor) -> pb.Cursor:

@@ -6,7 +6,7 @@ import functools
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -16,7 +16,7 @@ from prometheus_client.core import Metric
 
 from tokenreel.errors import UsageError
 from tokenreel.wire.channel import SERVER_OPTIONS, split_address
-from tokenreel.wire.guard import Guard
+from tokenreel.wire.guard import Guard, Parser
 from tokenreel.wire.http import Reply, serve_http
 from tokenreel.wire.logs import event
 from tokenreel.wire.metrics import exposition
@@ -27,6 +27,10 @@ _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume fro
 
 class Service(Protocol):
     name: str
+
+    @property
+    def parsers(self) -> Mapping[str, Parser]:
+        """For the methods that read their own requests."""
 
     def register(self, server: Any) -> None: ...
 
@@ -71,7 +75,7 @@ async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint
     # By default, gRPC lets a second server silently share a taken port.
     options = [*SERVER_OPTIONS, ("grpc.so_reuseport", int(endpoint.shared))]
     server: Any = grpc.aio.server(
-        options=options, interceptors=[Guard(service.name, endpoint.security)]
+        options=options, interceptors=[Guard(service.name, endpoint.security, service.parsers)]
     )
     service.register(server)
     checks: Any = health.aio.HealthServicer()

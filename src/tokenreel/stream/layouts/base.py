@@ -20,6 +20,12 @@ class Spans(NamedTuple):
     starts: Ints  # (spans,)
     lengths: Ints  # (spans,)
 
+    @classmethod
+    def from_table(cls, table: Ints, rows: int) -> "Spans":
+        """From each span's row, start and length, as (3, spans), with the rows in any order."""
+        owners, starts, lengths = table[:, np.argsort(table[0], kind="stable")]
+        return cls(np.bincount(owners, minlength=rows), starts, lengths)
+
     @property
     def row_lengths(self) -> Ints:
         return np.diff(starts_of(self.lengths)[starts_of(self.counts)])

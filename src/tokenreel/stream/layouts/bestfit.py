@@ -21,9 +21,7 @@ class BestFit(Indexed):
             owner, piece = ranges(first, row_of.searchsorted(rows, "right") - first)
             base = self._array.token_starts[shard]
             found.append(np.stack([where[owner], base + starts[piece], lengths[piece]]))
-        pieces = np.concatenate(found, axis=1)
-        owners, starts, lengths = pieces[:, np.argsort(pieces[0], kind="stable")]
-        return Spans(np.bincount(owners, minlength=len(ids)), starts, lengths)
+        return Spans.from_table(np.concatenate(found, axis=1), len(ids))
 
     def rows_with(self, document: int) -> Ints:
         shard, (row_of, starts, _) = self._home(document)

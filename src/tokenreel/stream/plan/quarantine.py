@@ -1,6 +1,4 @@
-"""Which documents are blanked, and from which step. No other token moves."""
-
-from typing import Any
+"""Which documents are quarantined, and from which step. No other token moves."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,26 +10,35 @@ from tokenreel.stream.plan.plan import DocumentRef
 
 
 class Quarantine:
-    """`bases` number all sources' documents end to end: where each starts, then the total."""
+    """The quarantined documents of all of a plan's phases, as a table for looking many up.
+
+    `bases` number all sources' documents end to end: where each source's start, then the total.
+    """
 
     def __init__(self, ordering: Ordering, bases: Ints) -> None:
-        sources = {name: number for number, name in enumerate(ordering.plan.names)}
-        firsts, counts, since = bases.tolist(), np.diff(bases).tolist(), dict[int, int]()
-        for phase in ordering.plan.phases:
+        plan = ordering.plan
+        sources = {name: number for number, name in enumerate(plan.names)}
+        firsts = bases.tolist()
+        counts = np.diff(bases).tolist()
+        since: dict[int, int] = {}
+        for phase in plan.phases:
             step = ordering.timeline.step_from(phase.start)
             for ref in phase.quarantine:
                 source = sources[ref.source]
                 if ref.number < counts[source]:
                     since.setdefault(firsts[source] + ref.number, step)
-                elif not ordering.plan.pins[source].build:
+                elif not plan.pins[source].growing:
                     raise no_document(ref, counts[source])
-        self._documents, self._steps = np.array(sorted(since.items()), np.int64).reshape(-1, 2).T
+        table = np.array(sorted(since.items()), np.int64).reshape(-1, 2)
+        # Copies, since searching a column in place would copy it each time.
+        self._documents = table[:, 0].copy()  # (documents,) sorted
+        self._steps = table[:, 1].copy()  # (documents,)
 
     def __bool__(self) -> bool:
         return bool(len(self._documents))
 
     def holds(self, documents: Ints, steps: Ints | int) -> NDArray[np.bool_]:
-        """Whether each document is blanked in its step."""
+        """Whether each document is quarantined in its step."""
         if not self:
             return np.zeros(len(documents), np.bool_)
         at = np.minimum(self._documents.searchsorted(documents), len(self._documents) - 1)
@@ -44,16 +51,3 @@ def no_document(document: DocumentRef, count: int) -> NotFoundError:
         f"source {document.source!r} has no document {document.number} in this run: they are 0 to "
         f"{count - 1}. `explain` and `locate` give a document's number."
     )
-
-
-def stretches_in(blanks: Ints, low: int, high: int) -> Ints:
-    """Of some starts and stops, those from token `low` up to `high`, counted from `low`."""
-    if not len(blanks):
-        return blanks
-    first, stop = 2 * blanks[::2].searchsorted([low, high])
-    return blanks[first:stop] - low
-
-
-def fill(tokens: NDArray[Any], blanks: Ints, value: int) -> None:
-    for start, stop in blanks.reshape(-1, 2).tolist():
-        tokens[start:stop] = value

@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from tokenreel.stream.selection import Selector
+from tokenreel.stream.bound import BoundPlan
 from tokenreel.wording import size
 
 _USABLE = 0.5  # of the cache; the rest is for fetching ahead, and for ranks that lag
 
 
-def thrashing(selector: Selector, limit: int) -> str:
+def thrashing(bound: BoundPlan, limit: int) -> str:
     """A warning that names the way out, or nothing."""
-    settings, arrays = selector.plan.settings, [a for a in selector.arrays if a.shards]
+    settings = bound.settings
+    arrays = [source.array for source in bound.sources if source.array.shards]
     totals = [array.tokens * array.dtype.itemsize for array in arrays]
     if sum(totals) <= limit:
         return ""
     largest = [int(np.diff(a.token_starts).max()) * a.dtype.itemsize for a in arrays]
-    row = settings.width * selector.array.dtype.itemsize
+    row = settings.width * bound.array.dtype.itemsize
     block = settings.block_rows * row if settings.shuffle in ("block", "window") else 0
     shard, room = max(largest), int(limit * _USABLE) - sum(largest)
     scattered = settings.shuffle == "full" or settings.row_ids

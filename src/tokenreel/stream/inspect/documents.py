@@ -15,6 +15,8 @@ from tokenreel.values import Value
 
 
 class Document(Value, frozen=True):
+    """A document of a run, and the record that it was made from."""
+
     source: str = ""  # its name in the run
     number: int = 0  # in that source's split, from 0
     tokens: int = 0
@@ -24,6 +26,8 @@ class Document(Value, frozen=True):
 
 
 class Decoder(NamedTuple):
+    """Turns ids into text."""
+
     decode: Callable[[Sequence[int]], str]
     note: str  # why tokens are shown as numbers, if they are
 

@@ -4,18 +4,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tokenreel.stream.amend import Amended, Amendment, amend
-from tokenreel.stream.digest import Digest, DigestQuery, digest_steps
-from tokenreel.stream.explain import Explanation, StepQuery, explain
-from tokenreel.stream.locate import DocumentQuery, Locations, locate
-from tokenreel.stream.selection import Selector
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.inspect.digest import Digest, DigestQuery, digest_steps
+from tokenreel.stream.inspect.explain import Explanation, StepQuery, explain
+from tokenreel.stream.inspect.locate import DocumentQuery, Locations, locate
 from tokenreel.values import Value
 
 
 class Question(NamedTuple):
+    """A call of the data service, the values that it takes and gives, and what answers it."""
+
     rpc: str
     query: type[Value]
     reply: type[Value]
-    answer: Callable[[Selector, Any], Value]
+    answer: Callable[[BoundPlan, Any], Value]
 
 
 QUESTIONS = {

@@ -1,0 +1,73 @@
+"""A digest of what steps deliver: the sum of a hash of each row, so ranks and steps add up."""
+
+import hashlib
+import itertools
+
+from tokenreel.arrays import Ints, ceil_div, starts_of
+from tokenreel.errors import require
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.plan.plan import Steps
+from tokenreel.stream.read.block import TokenColumns, fill
+from tokenreel.stream.read.stream import read_steps
+from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
+from tokenreel.values import Value
+
+MODULUS = 2**64
+_QUARANTINED = 2**32 - 1  # what such a token is hashed as
+_TOKENS_A_CALL = 2**26  # about half a second
+_ROW_COST = 256  # in tokens
+_BLOCK_BYTES = 2**22
+_MOST_PARTS = 64
+
+
+class DigestQuery(Value, frozen=True):
+    """Asks for the digest of some steps."""
+
+    steps: Steps = Steps()
+
+
+class Digest(Value, frozen=True):
+    """The digest of the first of the steps asked for. Ask again for the rest."""
+
+    digest: str
+    steps: Steps = Steps()
+
+
+def digest_rows(step: int, lengths: Ints, tokens: TokenColumns) -> int:
+    wide = tokens.ids.astype("<u4")
+    fill(wide, tokens.quarantined, _QUARANTINED)
+    total = 0
+    for start, stop in itertools.pairwise(starts_of(lengths).tolist()):
+        row = hashlib.sha256(step.to_bytes(8, "little"))
+        row.update(wide[start:stop].data)
+        total += int.from_bytes(row.digest()[:8], "little")
+    return total % MODULUS
+
+
+def digest_steps(bound: BoundPlan, query: DigestQuery) -> Digest:
+    steps = query.steps.range
+    settings = bound.settings
+    require(steps, "`steps` is empty. Give a `stop` above its `start`.")
+    bound.ordering.check_steps(steps)
+    largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
+    parts = ceil_div(largest * settings.width, MAX_STEP_TOKENS)
+    require(
+        parts <= _MOST_PARTS,
+        f"a digest takes steps of at most {_MOST_PARTS * MAX_STEP_TOKENS:,} tokens.",
+    )
+    first = min(bound.ordering.timeline.unskipped(steps.start), steps.stop)
+    step_cost = largest * (settings.width + _ROW_COST)
+    some = range(first, steps.stop)[: max(_TOKENS_A_CALL // step_cost, 1)]
+    total = sum(
+        digest_rows(step.steps.first, step.rows.lengths, step.tokens)
+        for part in range(parts)
+        for block in read_steps(
+            bound, settings.seed, some, Share(part, parts), lambda: _BLOCK_BYTES
+        )
+        for step in block.split(1)
+    )
+    return Digest(as_text(total), Steps(steps.start, some.stop))
+
+
+def as_text(total: int) -> str:
+    return f"{total % MODULUS:016x}"

@@ -1,0 +1,111 @@
+"""What a step holds: each row's documents, where they came from, and their text."""
+
+import numpy as np
+
+from tokenreel.arrays import Ints, groups, starts_of
+from tokenreel.errors import require
+from tokenreel.order.timeline import Cursor
+from tokenreel.store.manifest import Count
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.inspect.documents import Document, decoder, describe_documents
+from tokenreel.stream.read.outline import pieces_of
+from tokenreel.stream.select.rows import rows_at
+from tokenreel.stream.select.share import Share, WorldSize, rank_of
+from tokenreel.stream.select.steps import Selection, positions_of
+from tokenreel.values import Value
+
+# So that a reply fits a client's usual 4 MiB limit.
+_MOST_TOKENS = 2**17
+_MOST_PIECES = 4096
+
+
+class StepQuery(Value, frozen=True, kw_only=True):
+    """Asks for a step's rows, from `first_row` on."""
+
+    step: Count = 0
+    world_size: WorldSize = 1
+    first_row: Count = 0
+    page_rows: Count = 0  # 0 gives as many as fit a reply
+
+
+class Piece(Value, frozen=True):
+    """The part of a document that a row has."""
+
+    document: Document
+    start: int = 0  # in the document
+    tokens: int = 0
+    quarantined: bool = False  # the batch has padding in its place
+    text: str = ""
+
+
+class ExplainedRow(Value, frozen=True):
+    """A row of a step, as pieces of documents."""
+
+    row: int = 0  # its place in the step, over all ranks
+    rank: int = 0
+    source: str = ""
+    row_id: int = 0
+    pieces: tuple[Piece, ...] = ()
+
+
+class Explanation(Value, frozen=True):
+    """What a step holds, over all ranks."""
+
+    step: int = 0
+    cursor: Cursor = Cursor(0, 0, 0)
+    skipped: bool = False  # these rows are not delivered
+    step_rows: int = 0
+    rows: tuple[ExplainedRow, ...] = ()
+    note: str = ""  # why the text is shown as ids, if it is
+
+
+def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
+    step = query.step
+    steps = range(step, step + 1)
+    seed = bound.settings.seed
+    bound.ordering.check_steps(steps)
+    _, positions = positions_of(bound, seed, steps, Share())
+    require(
+        query.first_row < len(positions),
+        f"step {step} has no row {query.first_row}: it has {len(positions)}.",
+    )
+    most = min(max(_MOST_TOKENS // bound.settings.width, 1), _MOST_PIECES)
+    page = positions[query.first_row :][: min(query.page_rows or most, most)]
+    rows = rows_at(bound, seed, page)
+
+    pieces, held = pieces_of(bound, Selection(steps, np.array([len(page)]), rows))
+    firsts = pieces.edges.searchsorted(starts_of(rows.spans.row_lengths))  # each row's first piece
+    count = max(int(firsts.searchsorted(_MOST_PIECES, "right")) - 1, 1)
+    piece_sources = np.repeat(rows.sources[:count], np.diff(firsts[: count + 1]))
+    documents = _described(bound, piece_sources, pieces.documents)
+    bound.array.announce(rows.spans.starts, rows.spans.lengths)
+    tokens = bound.array.read(rows.spans.starts, rows.spans.lengths)
+    decode, note = decoder(bound.snapshots[""])
+
+    def piece(i: int) -> Piece:
+        own = tokens[pieces.edges[i] : pieces.edges[i + 1]].tolist()
+        return Piece(documents[i], int(pieces.starts[i]), len(own), bool(held[i]), decode(own))
+
+    explained = tuple(
+        ExplainedRow(
+            row=query.first_row + i,
+            rank=rank_of(query.first_row + i, len(positions), query.world_size),
+            source=bound.plan.pins[rows.sources[i]].name,
+            row_id=int(rows.ids[i]),
+            pieces=tuple(map(piece, range(firsts[i], firsts[i + 1]))),
+        )
+        for i in range(count)
+    )
+    timeline = bound.ordering.timeline
+    skipped = timeline.unskipped(step) != step
+    return Explanation(step, timeline.cursor(seed, step), skipped, len(positions), explained, note)
+
+
+def _described(bound: BoundPlan, sources: Ints, documents: Ints) -> dict[int, Document]:
+    """The document of each piece whose source is given, by the piece's index."""
+    described: dict[int, Document] = {}
+    for source, where in groups(sources):
+        pin, array, _ = bound.sources[source]
+        found = describe_documents(array, pin.name, documents[where] - bound.document_bases[source])
+        described |= zip(where.tolist(), found, strict=True)
+    return described

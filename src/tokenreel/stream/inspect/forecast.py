@@ -1,0 +1,192 @@
+"""What a run will read, worked out from the plan and the indexes alone."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from tokenreel.arrays import Ints, ceil_div, ranges, starts_of
+from tokenreel.errors import require
+from tokenreel.order.mixture import MAX_POSITION
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.layouts import LAYOUTS
+from tokenreel.stream.plan.ordering import Ordering, make_timeline
+from tokenreel.stream.read.collate import input_lengths
+from tokenreel.stream.select.share import Share
+from tokenreel.stream.select.steps import Selection, select
+from tokenreel.stream.settings import MAX_BATCH_ROWS, Settings
+from tokenreel.values import Value
+
+_ROWS_AT_ONCE = 65_536
+
+
+class SourceForecast(Value, frozen=True):
+    """What a run will read of one source."""
+
+    rows: int  # delivered
+    tokens: int  # delivered as inputs, without padding
+    passes: float  # rows delivered, over the rows of one pass
+    runs_out_at_step: int | None  # the step with its last row before it repeats or is exhausted
+    remainder_tokens: int  # at its end, too few for a row
+
+
+class Forecast(Value, frozen=True):
+    """What a run will read."""
+
+    steps: int
+    rows: int
+    tokens: int
+    dropped_rows: int  # skipped at the ends of epochs
+    skipped_steps: int
+    padding_tokens: int  # in rows; filler rows are not counted
+    unbucketed_padding_tokens: int | None  # what it would be without `bucket_steps`
+    sources: dict[str, SourceForecast]
+
+
+class _Batching(NamedTuple):
+    world_size: int
+    micro_batch_size: int
+
+
+@dataclasses.dataclass
+class _Tally:
+    rows: Ints  # (sources,)
+    tokens: Ints  # (sources,)
+    padding: int = 0
+    runs_out: dict[int, int] = dataclasses.field(default_factory=dict)  # the step, by source
+
+
+def epoch_rows(bound: BoundPlan, epoch: int, max_steps: int | None) -> Iterator[tuple[Ints, Ints]]:
+    """The sources and ids of the rows that an epoch delivers, in order, many at a time."""
+    steps = bound.ordering.epoch_steps(epoch, max_steps)
+    return ((rows.sources, rows.ids) for _, _, rows in _selections(bound, steps))
+
+
+def forecast(
+    bound: BoundPlan,
+    max_steps: int | None,
+    world_size: int = 1,
+    micro_batch_size: int | None = None,
+) -> Forecast:
+    """Forecast `max_steps` steps, or else the whole run if it ends, or else one epoch."""
+    require(
+        not bound.plan.growing,
+        "the build is not finished, so its sizes are unknown. Ask when it is.",
+    )
+    settings = bound.settings
+    ordering = bound.ordering
+    timeline = ordering.timeline
+    if max_steps is None:
+        max_steps = timeline.steps if timeline.end < MAX_POSITION else len(timeline.epoch_steps(0))
+    steps = range(min(max_steps, timeline.steps))
+    skipped = len(steps) - sum(map(len, timeline.delivered(steps)))
+    Share(0, world_size).check(timeline.batch_size(max(len(steps) - 1, 0)), micro_batch_size)
+    batching = _Batching(world_size, micro_batch_size or MAX_BATCH_ROWS)
+
+    full_rows = LAYOUTS[settings.layout].full_rows
+    tally = _reckon(ordering, steps) if full_rows else _walk(bound, steps, batching)
+    runs_out = _runs_out_as_drawn(ordering, steps)
+    unbucketed = None
+    if settings.bucket_steps:
+        runs_out = runs_out if skipped else tally.runs_out  # rows do not come as drawn
+        plan = replace(bound.plan, settings=replace(settings, bucket_steps=0))
+        unbucketed = _walk(dataclasses.replace(bound, plan=plan), steps, batching).padding
+    sources = {
+        source.pin.name: SourceForecast(
+            rows=int(tally.rows[i]),
+            tokens=int(tally.tokens[i]),
+            passes=ordering.blend.passes.done(i, int(tally.rows[i])),
+            runs_out_at_step=runs_out.get(i),
+            remainder_tokens=source.layout.remainder_tokens,
+        )
+        for i, source in enumerate(bound.sources)
+    }
+    return Forecast(
+        steps=len(steps),
+        rows=int(tally.rows.sum()),
+        tokens=int(tally.tokens.sum()),
+        dropped_rows=_dropped_rows(ordering, steps),
+        skipped_steps=skipped,
+        padding_tokens=tally.padding,
+        unbucketed_padding_tokens=unbucketed,
+        sources=sources,
+    )
+
+
+def _selections(bound: BoundPlan, steps: range) -> Iterator[Selection]:
+    """The delivered rows of `steps` for all ranks together, many steps at a time."""
+    timeline = bound.ordering.timeline
+    group = max(bound.settings.bucket_steps, 1)
+    for run in timeline.delivered(steps):
+        count = max(_ROWS_AT_ONCE // (timeline.batch_size(run.start) * group), 1) * group
+        for first in range(0, len(run), count):
+            yield select(bound, bound.settings.seed, run[first : first + count], Share())
+
+
+def _reached(ordering: Ordering, steps: range) -> int:
+    """The position at which the run's first steps end."""
+    return min(ordering.timeline.start(len(steps)), ordering.timeline.end)
+
+
+def _runs_out_as_drawn(ordering: Ordering, steps: range) -> dict[int, int]:
+    reached = _reached(ordering, steps)
+    return {
+        source: ordering.timeline.step_from(position + 1) - 1
+        for source, position in enumerate(ordering.last_fresh_positions().tolist())
+        if position < reached
+    }
+
+
+def _dropped_rows(ordering: Ordering, steps: range) -> int:
+    plan = ordering.plan
+    if plan.settings.epoch_end != "drop":
+        return 0
+    unskipped = [replace(phase, skip_to=0) for phase in plan.phases]
+    whole = make_timeline(plan.settings, unskipped, ordering.timeline.epochs)
+    return _reached(ordering, steps) - whole.rows(steps)
+
+
+def _reckon(ordering: Ordering, steps: range) -> _Tally:
+    """Rows are all alike, so this is arithmetic. Only the dropped ones are gone through."""
+    timeline = ordering.timeline
+    rows = np.zeros_like(ordering.sizes)
+    for run in timeline.delivered(steps):
+        extent = timeline.extent(run)
+        rows += ordering.counts(extent.stop) - ordering.counts(extent.start)
+        tails, length = timeline.dropped(run)
+        dropped = len(tails) * length
+        for first in range(0, dropped, _ROWS_AT_ONCE):
+            tail, places = np.divmod(np.arange(first, min(first + _ROWS_AT_ONCE, dropped)), length)
+            sources, _ = ordering.rows(0, tails.start + tail * tails.step + places)
+            rows -= np.bincount(sources, minlength=len(rows))
+    return _Tally(rows, rows.astype(object) * ordering.plan.settings.seq_len)
+
+
+def _walk(bound: BoundPlan, steps: range, batching: _Batching) -> _Tally:
+    """Rows differ, so go through them all."""
+    supply = bound.ordering.supply()
+    tally = _Tally(np.zeros_like(supply), np.zeros_like(supply))
+    for some, step_rows, rows in _selections(bound, steps):
+        added = np.bincount(rows.sources, minlength=len(supply))
+        left = supply - tally.rows
+        for source in np.flatnonzero((left > 0) & (left <= added)).tolist():
+            last = np.flatnonzero(rows.sources == source)[left[source] - 1]
+            tally.runs_out[source] = some[np.cumsum(step_rows).searchsorted(last, "right")]
+        lengths = input_lengths(rows.spans.row_lengths, bound.settings)
+        tally.rows += added
+        np.add.at(tally.tokens, rows.sources, lengths)
+        tally.padding += _padding(lengths, step_rows, batching, bound.settings)
+    return tally
+
+
+def _padding(lengths: Ints, step_rows: Ints, batching: _Batching, settings: Settings) -> int:
+    if settings.flatten:
+        return 0
+    world_size, micro_batch_size = batching
+    shares = np.diff(step_rows[:, None] * np.arange(world_size + 1) // world_size).ravel()
+    share, number = ranges(np.zeros_like(shares), ceil_div(shares, micro_batch_size))
+    firsts = starts_of(shares)[share] + number * micro_batch_size  # each batch's first row
+    widths = LAYOUTS[settings.layout].batch_widths(np.maximum.reduceat(lengths, firsts), settings)
+    return int((widths * np.diff(firsts, append=len(lengths))).sum() - lengths.sum())

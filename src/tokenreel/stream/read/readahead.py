@@ -1,0 +1,74 @@
+"""Decides when to announce the tokens that will be read. While data is warm, that is pure cost."""
+
+import itertools
+import resource
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.arrays import Ints
+from tokenreel.store.array import TokenArray
+from tokenreel.stream.read.block import RowBlock
+
+_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+_PATIENCE = 64  # blocks that need no disk, after which the data counts as warm
+_AHEAD_ON_DISK = 1  # blocks
+_AHEAD_IN_BUCKET = 32
+
+
+class Unread(NamedTuple):
+    """A block's outline, and the spans that have its tokens."""
+
+    block: RowBlock
+    starts: Ints  # (spans,)
+    lengths: Ints  # (spans,)
+
+
+class ReadAhead:
+    """Reads the tokens of one block after another, having announced those of the next."""
+
+    def __init__(self, array: TokenArray, wanted: Iterator[Unread]) -> None:
+        self._array = array
+        self._wanted = wanted
+        self._coming: deque[Unread] = deque()
+        self._announced = 0  # of those
+        self._cold_for = 1  # the first block is small, and announcing it shows if it is on disk
+
+    def __iter__(self) -> Iterator[tuple[RowBlock, NDArray[Any]]]:
+        for done in itertools.count():
+            # Finding later rows must not delay the first batch, so the view opens gradually.
+            missing = 1 + min(4 * done, self._ahead()) - len(self._coming)
+            self._coming += itertools.islice(self._wanted, max(missing, 0))
+            if not self._coming:
+                return
+            yield self._read_next()
+
+    def _ahead(self) -> int:
+        if self._array.distant:
+            return _AHEAD_IN_BUCKET
+        return _AHEAD_ON_DISK if self._cold_for > 0 else 0
+
+    def _read_next(self) -> tuple[RowBlock, NDArray[Any]]:
+        before = _disk_activity()
+        if self._array.distant:  # again each time, since a cache takes only what it has room for
+            self._announce(self._coming)
+        elif self._cold_for > 0:
+            self._announce(list(self._coming)[self._announced :])
+        block, starts, lengths = self._coming.popleft()
+        self._announced = max(self._announced - 1, 0)
+        ids = self._array.read(starts, lengths)
+        self._cold_for = _PATIENCE if _disk_activity() != before else self._cold_for - 1
+        return block, ids
+
+    def _announce(self, blocks: Iterable[Unread]) -> None:
+        if spans := [(unread.starts, unread.lengths) for unread in blocks]:
+            self._array.announce(*np.concatenate(spans, axis=1))
+        self._announced = len(self._coming)
+
+
+def _disk_activity() -> tuple[int, int]:
+    usage = resource.getrusage(_THREAD)
+    return usage.ru_majflt, usage.ru_inblock

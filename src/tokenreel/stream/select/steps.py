@@ -1,0 +1,79 @@
+"""Chooses one rank's rows for a run of steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenreel.arrays import Ints
+from tokenreel.order.keys import derive, root_key
+from tokenreel.order.permutation import permute
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.select.rows import Rows, rows_at
+from tokenreel.stream.select.share import Share
+
+
+class Selection(NamedTuple):
+    """One rank's rows for consecutive steps."""
+
+    steps: range
+    step_rows: Ints  # (steps,) how many of the rows each has
+    rows: Rows
+
+
+def select(bound: BoundPlan, seed: int, steps: range, share: Share) -> Selection:
+    step_rows, positions = positions_of(bound, seed, steps, share)
+    return Selection(steps, step_rows, rows_at(bound, seed, positions))
+
+
+def positions_of(bound: BoundPlan, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:
+    """How many rows the rank has in each step, and their positions in the global order."""
+    if bound.settings.bucket_steps:
+        return _bucketed(bound, seed, steps, share)
+    return share.of(*bound.ordering.timeline.spans(steps))
+
+
+def place_of(bound: BoundPlan, seed: int, position: int) -> tuple[int, int] | None:
+    """The inverse of `positions_of`: a position's step and its row there, if any step has it."""
+    timeline = bound.ordering.timeline
+    if (step := timeline.step_with(position)) is None:
+        return None
+    if not bound.settings.bucket_steps:
+        return step, position - timeline.start(step)
+    group = bound.ordering.bucket_group(step)
+    _, positions = _bucketed(bound, seed, group, Share())
+    later, row = divmod(int(np.argmax(positions == position)), timeline.batch_size(step))
+    return group.start + later, row
+
+
+def _bucketed(bound: BoundPlan, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:
+    """Sort each group's rows by length, cut them into steps, and permute the full steps."""
+    step_rows, positions = [], []
+    step = steps.start
+    while step < steps.stop:
+        group = bound.ordering.bucket_group(step)
+        batch_size = bound.ordering.timeline.batch_size(step)
+        by_length = _sorted_by_length(bound, seed, group)
+
+        slots = np.arange(step, min(group.stop, steps.stop)) - group.start
+        full = len(by_length) // batch_size
+        key = derive(root_key(seed, "bucket"), group.start)
+        slots[slots < full] = permute(slots[slots < full], max(full, 1), key)
+        starts = slots * batch_size
+        counts, places = share.of(starts, np.minimum(len(by_length) - starts, batch_size))
+        step_rows.append(counts)
+        positions.append(by_length[places])
+        step = group.stop
+    return np.concatenate(step_rows), np.concatenate(positions)
+
+
+def _sorted_by_length(bound: BoundPlan, seed: int, group: range) -> Ints:
+    """The positions of a group's rows, the shortest first."""
+    extent = bound.ordering.timeline.extent(group)
+
+    def sort() -> Ints:
+        positions = np.arange(extent.start, extent.stop)
+        lengths = rows_at(bound, seed, positions).spans.row_lengths
+        return positions[np.argsort(lengths, kind="stable")]
+
+    # A small group takes as much memory, in objects, as a hundred rows.
+    return bound.sorted_groups.get((bound.plan.key, seed, group), sort, weight=len(extent) + 100)
