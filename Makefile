@@ -42,10 +42,11 @@ format: .venv/installed
 stubs: .venv-protoc/installed
 	$(call protoc,src)
 
-bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sections; PEERS=no; CHART=
+bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sections; PEERS=no; CHART=; AGAINST=
 	$(BIN)/python -m compileall -q src builder dataserver trainer  # as an installed copy is
 	$(BIN)/python -m benchmarks $(CORPUS) $(if $(CHART),--chart $(CHART)) \
-		$(if $(filter no,$(PEERS)),--no-peers) $(if $(ONLY),--only $(ONLY))
+		$(if $(filter no,$(PEERS)),--no-peers) $(if $(AGAINST),--against $(AGAINST)) \
+		$(if $(ONLY),--only $(ONLY))
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

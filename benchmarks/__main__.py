@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 
 import tokenreel
-from benchmarks import building, cold, formats, padding, reading, server, waiting
+from benchmarks import building, cold, formats, padding, reading, server, starts, waiting
 from benchmarks.chart import write_chart
 from benchmarks.corpus import make_corpus
 from benchmarks.environments import switch_off_telemetry
 from benchmarks.measure import Bench
+from tests.compat.installed import RELEASE_0_1
 
 _OWN_CORPUS = Path("data/benchmark-corpus")
 _SECTIONS = {
@@ -17,6 +18,8 @@ _SECTIONS = {
     "formats": formats.bench_formats,
     "reading": reading.bench_reading,
     "options": reading.bench_options,
+    "commits": reading.bench_commits,
+    "starts": starts.bench_starts,
     "padding": padding.bench_padding,
     "training": waiting.bench_training,
     "commands": waiting.bench_commands,
@@ -35,6 +38,9 @@ parser.add_argument("corpus", nargs="?", type=Path, help="a folder of JSON Lines
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
 parser.add_argument("--no-peers", action="store_true", help="they take 4 GB to install")
+parser.add_argument(
+    "--against", default=RELEASE_0_1, metavar="COMMIT", help="for the section `commits`"
+)
 parser.add_argument("--chart", type=Path, help="an SVG file to draw the main tables in")
 arguments = parser.parse_args()
 logging.getLogger("tokenreel").setLevel(logging.ERROR)
@@ -55,8 +61,9 @@ _OWN_CORPUS.parent.mkdir(exist_ok=True)  # on the project's disk, since /tmp may
 with tempfile.TemporaryDirectory(dir=_OWN_CORPUS.parent.absolute()) as scratch:
     dataset = Path(scratch, "root", "corpus")
     tokenreel.build(files, tokenizer=tokenizer, out=dataset, progress=False)
+    peers = not arguments.no_peers
     bench = Bench(
-        files, tokenizer, Path(scratch), dataset, arguments.rounds, not arguments.no_peers
+        files, tokenizer, Path(scratch), dataset, arguments.rounds, peers, arguments.against
     )
     for name in arguments.only:
         _SECTIONS[name](bench)

@@ -19,16 +19,19 @@ class Bench(NamedTuple):
     dataset: Path  # the corpus, built
     rounds: int
     peers: bool
+    against: str  # a commit to compare with
 
 
 medians: dict[str, dict[str, float]] = {}  # of each table so far
 
 
 @contextlib.contextmanager
-def serving(root: Path) -> Iterator[subprocess.Popen[str]]:
+def serving(root: Path, env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[str]]:
     """A data server in its own process, with its `address`."""
     command = [*TOKENREEL, "serve", root, "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, **QUIET | {"stdout": subprocess.PIPE}, text=True) as server:
+    with subprocess.Popen(
+        command, **QUIET | {"stdout": subprocess.PIPE}, text=True, env=env
+    ) as server:
         try:
             server.address = server.stdout.readline().split()[-1]
             yield server

@@ -1,6 +1,7 @@
 """Reading warm data: against the loop that people write by hand, against peers, and by option."""
 
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import tokenreel
 from benchmarks.environments import python_of
 from benchmarks.measure import Bench, compare, serving
+from tests.compat.installed import environment_of
 from tokenreel.store.mappings import cached_mapping
 
 SEQ_LEN = 2048
@@ -20,11 +22,17 @@ _SECONDS = 1.5
 class Reader(subprocess.Popen):
     """Calling it measures a round."""
 
-    def __init__(self, name: str, python: Path | str = sys.executable, **options: object) -> None:
+    def __init__(
+        self,
+        name: str,
+        python: Path | str = sys.executable,
+        env: dict[str, str] | None = None,
+        **options: object,
+    ) -> None:
         script = Path(__file__).with_name("readers.py")
         command = [python, "-P", script, name, json.dumps(options, default=str)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        super().__init__(command, text=True, **pipes)
+        super().__init__(command, text=True, env=env, **pipes)
         self.cpu: list[float] = []
 
     def __call__(self, seconds: float = _SECONDS) -> float:
@@ -67,6 +75,27 @@ def bench_options(bench: Bench) -> None:
         usual = {"dataset": bench.dataset.name, "server": server.address, "rows": 32}
         readers = {name: Reader("tokenreel", **usual | case) for name, case in cases.items()}
         _compare(f"Reading 32 x {SEQ_LEN} remotely, by option", readers, bench.rounds)
+
+
+def bench_commits(bench: Bench) -> None:
+    """The working copy against another commit, each with its own server."""
+    cases = {
+        "32 x 2048": {"rows": 32},
+        "8 x 2048": {"rows": 8},
+        "1 x 2048": {"rows": 1},
+        "32 x 2048 with document_mask": {"rows": 32, "document_mask": True},
+        "32 x 2048 in bestfit": {"rows": 32, "layout": "bestfit"},
+    }
+    root = bench.dataset.parent
+    other = environment_of(bench.against)
+    with serving(root, other) as theirs, serving(root) as ours:
+        for (title, case), remote in itertools.product(cases.items(), (False, True)):
+            readers = {}
+            for name, env, server in ((bench.against[:7], other, theirs), ("now", None, ours)):
+                where = {"dataset": bench.dataset.name, "server": server.address}
+                where = where if remote else {"dataset": bench.dataset}
+                readers[name] = Reader("tokenreel", env=env, **where, **case)
+            _compare(f"{title}, {'remote' if remote else 'embedded'}", readers, bench.rounds)
 
 
 def _compare(

@@ -33,8 +33,9 @@ def submit(
     start = pb.StartBuildRequest(dataset=dataset, recipe=text, base=str(base), force=force)
     get, watch = pb.GetBuildRequest(dataset=dataset), pb.WatchBuildRequest(dataset=dataset)
     noted: set[str] = set()
-    with contextlib.closing(Replicas(address, BuilderServiceStub, security)) as service:
-        token = service.metadata
+    service = Replicas(address, lambda connection: BuilderServiceStub(connection.channel), security)
+    with contextlib.closing(service):
+        token = security.metadata
         build = service.ask(
             lambda stub, left: stub.StartBuild(start, left, token), _CONNECT_SECONDS
         ).build

@@ -64,7 +64,7 @@ def answer(plans: Plans, request: Any) -> Any:
     question = _BY_REQUEST[request.DESCRIPTOR.name]
     query = messages.read_value(request, question.query)
     reply = messages.as_fields(question.answer(plans.bound(request), query))
-    if not getattr(request, "raw", True):
+    if question.has_text and not request.raw:
         reply = _escaped(reply)
     return getattr(pb, f"{question.rpc}Response")(**reply)
 

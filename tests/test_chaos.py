@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.namespaces import FAR, linked_namespaces
 from tests.support import BIG, PROJECT, Process, Service, marks, wait_until
 from tokenreel import Loader
-from tokenreel.trainer.backends import BLOCK_BYTES
+from tokenreel.trainer.backends.base import BLOCK_BYTES
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.wire.channel import CLIENT_OPTIONS

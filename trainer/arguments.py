@@ -4,10 +4,35 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from tokenreel.errors import UsageError
+from msgspec.structs import replace
+
+from tokenreel.errors import UsageError, require
+from tokenreel.stream.amend import Amendment
 from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.locate import Location
 from tokenreel.stream.plan.plan import Steps
+from tokenreel.trainer.position import Position
+from tokenreel.values import convert
+
+DocumentName = Document | Location | tuple[str, int]
+
+
+def amendment(
+    position: Position, step: int | None, skip: range | None, quarantine: object, **changes: Any
+) -> Amendment:
+    """The arguments of `Loader.amend`, checked, and in the same form on every rank."""
+    now = position.next_step
+    require(
+        not now or position.plan.settings.split == "train",
+        "a held-out split starts again each time. First seek(step=0).",
+    )
+    fields = changes | {
+        "step": now if step is None else whole("step", step, now),
+        "skip": as_steps("skip", skip),
+        "quarantine": list(map(as_reference, _several(quarantine))),
+    }
+    change = convert(fields, Amendment, "amend")
+    return replace(change, quarantine=tuple(sorted(set(change.quarantine))))
 
 
 def whole(name: str, value: Any, least: int = 0) -> int | None:
@@ -26,7 +51,7 @@ def as_steps(name: str, steps: range | None) -> Steps | None:
     return Steps(steps.start, min(steps.stop, 2**60))
 
 
-def several(documents: object) -> Iterable[object]:
+def _several(documents: object) -> Iterable[object]:
     if documents is None:
         return ()
     return documents if isinstance(documents, Iterable) else [documents]

@@ -1,7 +1,6 @@
 """A batch, and how a block of rows becomes batches."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +8,12 @@ from tokenreel.arrays import Ints, starts_of
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.inspect.digest import digest_rows
 from tokenreel.stream.layouts import LAYOUTS
-from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.read.block import RowBlock, TokenColumns
 from tokenreel.stream.read.collate import Collator
 from tokenreel.stream.read.widen import widen
 from tokenreel.trainer.devices import Convert
+from tokenreel.trainer.pace import Pace
 
 
 class Batch(dict[str, Any]):
@@ -45,50 +45,60 @@ class Batch(dict[str, Any]):
         return digest_rows(self.step, *self._hashed)
 
 
-class Pace(NamedTuple):
-    """How a rank's part of a step is divided."""
+class Batches:
+    """The batches of one block, laid out and ready to be made one at a time."""
 
-    rows: int  # in each micro-batch
-    micro_batches: int
+    def __init__(
+        self, block: RowBlock, ordering: Ordering, pace: Pace, convert: Convert | None
+    ) -> None:
+        steps, rows, tokens, pins = block
+        batch_size = ordering.timeline.batch_size(steps.first)
+        self.steps = range(steps.first, steps.first + len(steps.rows))
+        self.cursors = steps.cursors  # (steps + 1,)
+        self.per_step = pace.micro_batches(batch_size)
+        self.nbytes = tokens.ids.nbytes
+        self.final_pins = () if any(pin.growing for pin in pins) else pins
+        edges = _batch_edges(steps.rows, pace.batch_rows(batch_size), self.per_step)
+        self._settings = ordering.plan.settings
+        self._convert = convert
+        self._collator = Collator(block, edges, self._settings)
+        self._rows = rows
+        self._row_edges = edges.tolist()
+        self._token_edges = starts_of(rows.lengths)[edges].tolist()
+        self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
+        self._hashed = TokenColumns.marked(tokens.ids, quarantined=tokens.quarantined)
+        self._single_documents = LAYOUTS[self._settings.layout].single_documents
 
-
-def batches(
-    block: RowBlock, plan: Plan, pace: Pace, convert: Convert | None
-) -> Iterator[tuple[Batch, Cursor]]:
-    """Each micro-batch, with the cursor to save once it has been handed over."""
-    settings = plan.settings
-    steps, rows, tokens, _ = block
-    edges = _batch_edges(steps.rows, pace)
-    collator = Collator(block, edges, settings)
-    row_edges = edges.tolist()
-    token_edges = starts_of(rows.lengths)[edges].tolist()
-    names = np.array(plan.names, object)[rows.sources].tolist()
-    hashed = TokenColumns.marked(tokens.ids, quarantined=tokens.quarantined)
-    single_documents = LAYOUTS[settings.layout].single_documents
-    for number, loss_tokens in enumerate(collator.loss_tokens):
-        batch = Batch(widen(collator.narrow(number), settings))
-        if convert:
+    def make(self, step: int, place: int) -> Batch:
+        """One of a step's micro-batches."""
+        index = step - self.steps.start
+        number = index * self.per_step + place
+        batch = Batch(widen(self._collator.narrow(number), self._settings))
+        if convert := self._convert:
             for key, value in batch.items():
                 batch[key] = value if type(value) is int else convert(value)
-        index, place = divmod(number, pace.micro_batches)
-        ends_step = place + 1 == pace.micro_batches
-        own = slice(row_edges[number], row_edges[number + 1])
+        rows = self._rows
+        own = slice(self._row_edges[number], self._row_edges[number + 1])
         lengths = rows.lengths[own]
+        tokens = self._hashed.part(self._token_edges[number], self._token_edges[number + 1])
         batch.__dict__ = {  # one assignment is quicker than eight
-            "step": steps.first + index,
-            "cursor": steps.cursors[index],
-            "ends_step": ends_step,
-            "loss_tokens": loss_tokens,
-            "sources": names[own] or [None],
+            "step": step,
+            "cursor": self.cursors[index],
+            "ends_step": place + 1 == self.per_step,
+            "loss_tokens": self._collator.loss_tokens[number],
+            "sources": self._names[own] or [None],
             "row_ids": _or_filler(rows.ids[own], -1),
             "lengths": _or_filler(lengths, 0),
-            "_hashed": (lengths, hashed.part(token_edges[number], token_edges[number + 1])),
+            "_hashed": (lengths, tokens),
         }
-        if single_documents:
+        if self._single_documents:
             batch.documents = _or_filler(rows.documents[own], -1)
             batch.window_starts = _or_filler(rows.window_starts[own], 0)
             batch.crop_offsets = _or_filler(rows.crop_offsets[own], 0)
-        yield batch, steps.cursors[index + 1] if ends_step else batch.cursor
+        return batch
+
+    def cursor_after(self, step: int) -> Cursor:
+        return self.cursors[step - self.steps.start + 1]
 
 
 def moved(batch: Batch, device: Any) -> Batch:
@@ -97,10 +107,10 @@ def moved(batch: Batch, device: Any) -> Batch:
     return batch
 
 
-def _batch_edges(step_rows: Ints, pace: Pace) -> Ints:
+def _batch_edges(step_rows: Ints, batch_rows: int, per_step: int) -> Ints:
     """Each batch's first row, then the total. A short step's last batches may have no rows."""
     step_starts = starts_of(step_rows)
-    within = np.minimum(np.arange(pace.micro_batches) * pace.rows, step_rows[:, None])
+    within = np.minimum(np.arange(per_step) * batch_rows, step_rows[:, None])
     return np.append(step_starts[:-1, None] + within, step_starts[-1])
 
 

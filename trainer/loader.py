@@ -1,38 +1,58 @@
-"""The loader: it owns the cursor, and counts only what it has handed to the training loop."""
+"""The loader: a position in a run, a backend, a prefetcher, and the ranks' agreement."""
 
-import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Unpack
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self, Unpack
 
 from msgspec.structs import replace
 
-from tokenreel.errors import UsageError
+from tokenreel.errors import MismatchError, TokenreelError, UsageError, require
 from tokenreel.order.timeline import Cursor
+from tokenreel.store.snapshot import Info
+from tokenreel.stream.amend import Amended
+from tokenreel.stream.inspect.digest import MODULUS, Digest, DigestQuery
+from tokenreel.stream.inspect.explain import Explanation, StepQuery
+from tokenreel.stream.inspect.locate import DocumentQuery, Location
+from tokenreel.stream.plan.derived import plans_by_source
+from tokenreel.stream.plan.following import plan_to_keep, wait_for_dataset
 from tokenreel.stream.plan.ordering import Ordering
-from tokenreel.stream.plan.plan import Phase, Plan
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.plan import Plan, Steps
 from tokenreel.stream.plan.rules import make_settings
-from tokenreel.stream.plan.state import read_state
-from tokenreel.stream.read.stream import Request
+from tokenreel.stream.plan.state import basis_for, plan_text, read_state, restore_state, save_state
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
-from tokenreel.trainer.arguments import whole
-from tokenreel.trainer.backends import Backend, Embedded
-from tokenreel.trainer.batch import Batch, Pace, batches
+from tokenreel.trainer.arguments import DocumentName, amendment, as_reference, as_steps, whole
+from tokenreel.trainer.backends.base import Backend
+from tokenreel.trainer.backends.embedded import Embedded
+from tokenreel.trainer.batch import Batch, Batches
 from tokenreel.trainer.devices import converter
-from tokenreel.trainer.ranks import Ranks, misuse
-from tokenreel.trainer.run import Run
+from tokenreel.trainer.pace import Pace
+from tokenreel.trainer.position import Position
+from tokenreel.trainer.prefetch import Prefetcher
+from tokenreel.trainer.ranks.agreement import Agreement
+from tokenreel.trainer.ranks.find import Ranks, misuse
 from tokenreel.trainer.saved import find_state
 from tokenreel.trainer.summary import log_summary
+from tokenreel.values import Value, convert, plain
 from tokenreel.wire.security import Security, Tls
+from tokenreel.wording import file_name
 
 
-class Loader(Run):
-    """Batches of one dataset, for one rank. docs/loader.md describes every argument.
+class Loader:
+    """One rank's batches of a run, and its place in that run.
+
+        loader = Loader("data/corpus", seq_len=2048, global_batch_size=256)
+        for batch in loader:
+            batch["input_ids"]  # (256 / world_size, 2048)
+        state = loader.state_dict()
 
     `dataset` is a folder, or with `server`, a name on that data server. `settings` is a `Settings`
     value or a YAML file, and keyword arguments such as `seq_len` override it. `state` resumes a
-    run, and supplies the settings if none are given.
+    run, and supplies the settings if none are given. docs/loader.md describes every argument.
     """
+
+    info: Info
 
     def __init__(
         self,
@@ -52,7 +72,8 @@ class Loader(Run):
         tls: Tls | None = None,
         **overrides: Unpack[SettingsArguments],
     ) -> None:
-        ranks = Ranks(whole("rank", rank), whole("world_size", world_size, 1), group)
+        self._ranks = Ranks(whole("rank", rank), whole("world_size", world_size, 1), group)
+        share = self._ranks.share
         if isinstance(state, str | os.PathLike):
             state = find_state(state).state
         saved = None if state is None else read_state(state)[0]
@@ -61,14 +82,15 @@ class Loader(Run):
             raise UsageError(f"dataset is {dataset!r}. Give a folder, or a name on a server.")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above zero.")
-        self._dataset, self._convert = os.fspath(dataset), converter(device)
-        self._micro_batch_size = whole("micro_batch_size", micro_batch_size, 1)
+        placement = converter(device)
+        self._pace = Pace(share, whole("micro_batch_size", micro_batch_size, 1))
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
-            ranks.share.check_readable(asked, batch_sizes(asked)[-1], self._micro_batch_size)
-        self._arguments: dict[str, Any] = {
+            share.check_readable(asked, batch_sizes(asked)[-1], self._pace.micro_batch_size)
+        self._arguments: dict[str, Any] = {  # for the loaders that this one makes
+            "dataset": dataset,
             "server": server,
-            "rank": ranks.share.rank,
-            "world_size": ranks.share.world_size,
+            "rank": share.rank,
+            "world_size": share.world_size,
             "group": group,
             "micro_batch_size": micro_batch_size,
             "max_steps": max_steps,
@@ -78,42 +100,88 @@ class Loader(Run):
             "tls": tls,
         }
 
-        backend: Backend = Embedded(self._dataset)
+        backend: Backend = Embedded(os.fspath(dataset))
         if server is not None:
-            from tokenreel.trainer.remote import Remote
+            from tokenreel.trainer.backends.remote import Remote
 
             security = Security.find(token, tls)
-            backend = Remote(self._dataset, server, security, ranks.share.rank, timeout)
-        self._agreed, self._moves = False, 0
-        basis = saved if saved and saved.settings == asked else asked
-        super().__init__(backend, basis, ranks, (whole("max_steps", max_steps), timeout))
+            backend = Remote(os.fspath(dataset), server, security, share.rank, timeout)
+        self._prefetcher = Prefetcher(backend, self._pace, placement, timeout)
+        self._finalizer = weakref.finalize(self, self._prefetcher.close)
+        self._agreement = Agreement(self._ranks, timeout, own_pins=asked.allow_unfinished)
+        plan = basis_for(asked, saved)
+        if isinstance(plan, Settings):
+            wait_for_dataset(plan, backend.exists, timeout)
+            plan = backend.resolve(plan)
+        self._position = Position(plan, whole("max_steps", max_steps))
         if state is not None:
             self.load_state_dict(state)
-        self.info = backend.describe(self._plan)
+        self.info = backend.describe(self._position.plan)
+
+    # What it reads, and where it is.
 
     @property
-    def epoch_rows(self) -> int:
-        """The rows that the whole of this epoch delivers, over all ranks and without fillers."""
-        steps = self._epoch_steps(self._epoch)
-        return self._ordering.timeline.rows(steps)
+    def settings(self) -> Settings:
+        """As the run began. Amendments do not change them."""
+        return self._position.plan.settings
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the sources that this run reads, or has read."""
+        return self._position.plan.names
+
+    @property
+    def cursor(self) -> Cursor:
+        """Where the next step starts; in the middle of a step, where that one did."""
+        return self._position.cursor
+
+    @property
+    def step(self) -> int:
+        """The number of the step at `cursor`."""
+        return self._position.step
+
+    @property
+    def global_batch_size(self) -> int:
+        """That of the step at `cursor`."""
+        return self._position.global_batch_size
 
     @property
     def micro_batches(self) -> int:
         """The batches that each rank gets in the step at `cursor`."""
-        return self._pace(self._step)[1]
+        return self._pace.micro_batches(self.global_batch_size)
+
+    @property
+    def finished(self) -> bool:
+        """No step is left: `max_steps` is reached, or the sources are exhausted."""
+        return self._position.finished
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows that the whole of this epoch delivers, over all ranks and without fillers."""
+        ordering = self._latest_ordering()
+        return ordering.timeline.rows(self._epoch_steps(ordering))
 
     def __len__(self) -> int:
         """The batches that the whole of this epoch yields on each rank."""
-        steps = self._epoch_steps(self._epoch)
-        runs = self._ordering.timeline.delivered(steps)
-        return sum(len(run) * self._pace(run.start)[1] for run in runs)
+        ordering = self._latest_ordering()
+        timeline = ordering.timeline
+        return sum(
+            len(run) * self._pace.micro_batches(timeline.batch_size(run.start))
+            for run in timeline.delivered(self._epoch_steps(ordering))
+        )
 
     def __bool__(self) -> bool:
         return True
 
+    def tokenizer_json(self) -> str:
+        """The tokenizer's definition, for `tokenizers.Tokenizer.from_str`."""
+        return self._backend.tokenizer_json(self.info.tokenizer_sha256)
+
+    # Reading.
+
     def __iter__(self) -> Iterator[Batch]:
         """The rest of this epoch. A held-out split starts again, unless just sought or loaded."""
-        if self._restarts:
+        if self._position.restarts:
             self._move(0)
         self._start()
         return self._batches(one_epoch=True)
@@ -125,23 +193,153 @@ class Loader(Run):
 
     def by_source(self) -> dict[str, "Loader"]:
         """A loader for each source alone. With `max_rows`, each reads its part of that subset."""
-        if self.settings.row_ids:
-            raise UsageError("`row_ids` fixes one order, so it cannot be divided by source.")
-        unmixed = replace(self.settings, temperature=None, schedule=(), epoch_end="partial")
-        quarantined = sorted({ref for phase in self._plan.phases for ref in phase.quarantine})
-        loaders = {}
-        for pin, size in zip(self._plan.pins, self._ordering.sizes.tolist(), strict=True):
-            alone = replace(
-                unmixed,
-                global_batch_size=self.global_batch_size,
-                sources={pin.name: str(pin.reference)},
-                weights={pin.name: 1},
-                max_rows=unmixed.max_rows and size,
+        plans = plans_by_source(self._position.plan, self.global_batch_size)
+        return {name: self._reading(plan) for name, plan in plans.items()}
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Saving, moving and changing.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank."""
+        return self._position.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume at any world size. Changed data or settings are refused, and change nothing."""
+        plan, cursor = restore_state(state, self._position.plan)
+        try:
+            ordering = ordering_of(self._backend.resolve(plan))
+        except MismatchError as error:
+            raise MismatchError(f"cannot resume: {error}") from None
+        step = ordering.step_at(cursor)
+        self._pace.check(ordering, step, self._position.max_steps)
+        self._position.adopt(plan, ordering)
+        self._agreement.own_pins = False
+        self._move(step)
+
+    def seek(
+        self, *, epoch: int | None = None, offset: int | None = None, step: int | None = None
+    ) -> None:
+        """Go to a step, by its number or by the epoch (this one by default) and offset."""
+        by_cursor = epoch is not None or offset is not None
+        require(by_cursor == (step is None), "seek needs either `step`, or `epoch` and `offset`.")
+        ordering = self._latest_ordering()
+        number = whole("step", step)
+        if number is None:
+            cursor = Cursor(0, self._epoch(epoch), whole("offset", offset) or 0)
+            number = ordering.step_at(cursor)
+        self._move(number)
+
+    def amend(
+        self,
+        *,
+        weights: Mapping[str, float] | None = None,
+        temperature: float | None = None,
+        sources: Mapping[str, str] | None = None,
+        global_batch_size: int | None = None,
+        skip: range | None = None,
+        quarantine: Iterable[DocumentName] | None = None,
+        step: int | None = None,
+    ) -> int:
+        """Change the run from the next step on, or from `step`. Gives the first step that differs.
+
+        Every rank must make the same call at the same step. docs/steering.md has the details.
+        """
+        position = self._position
+        try:
+            change = amendment(
+                position,
+                weights=weights,
+                temperature=temperature,
+                sources=sources or {},
+                global_batch_size=global_batch_size,
+                skip=skip,
+                quarantine=quarantine,
+                step=step,
             )
-            loader = loaders[pin.name] = Loader(self._dataset, settings=alone, **self._arguments)
-            own = tuple(ref for ref in quarantined if ref.source == pin.name)
-            loader._adopt(Plan(loader.settings, (pin,), (Phase(weights=(1,), quarantine=own),)))
-        return loaders
+        except TokenreelError as error:  # the other ranks must not be left waiting
+            self._agreement.on_amendment(position, {"amend's error": str(error)})
+            raise
+        self._agreement.on_amendment(position, plain(change))
+        amended: Amended = self._agreement.first_decides(lambda: self._ask(change))
+        ordering = ordering_of(amended.plan)
+        self._pace.check(ordering, position.next_step, position.max_steps)
+        self._prefetcher.discard()
+        position.adopt(plan_to_keep(amended.plan, position.plan), ordering)
+        position.settle()
+        return amended.step
+
+    # Questions about any step.
+
+    def explain(self, step: int, *, world_size: int | None = None) -> Explanation:
+        """Any step's rows over all ranks, with their documents' origins and text."""
+        fields = {"step": step, "world_size": self._world_size(world_size)}
+        query = convert(fields, StepQuery, "explain")
+        found: Explanation = self._ask(query)
+        while len(found.rows) < found.step_rows:
+            more: Explanation = self._ask(replace(query, first_row=len(found.rows)))
+            found = replace(found, rows=found.rows + more.rows)
+        return found
+
+    def locate(
+        self,
+        document: DocumentName | None = None,
+        *,
+        id: str | int | None = None,
+        input: str | os.PathLike[str] | None = None,
+        line: int | None = None,
+        steps: range | None = None,
+        world_size: int | None = None,
+    ) -> list[Location]:
+        """Each matching document, with the steps and rows that have it.
+
+        Without `steps`, it looks up to `max_steps`, or else through the next whole pass.
+        """
+        if steps is None and self._position.max_steps is not None:
+            steps = range(self._position.max_steps)
+        fields = {
+            "id": None if id is None else str(id).encode(errors="replace").decode(),
+            "input": input and file_name(input),
+            "line": line,
+            "document": None if document is None else as_reference(document),
+            "steps": as_steps("steps", steps),
+            "step": self.step,
+            "world_size": self._world_size(world_size),
+        }
+        return list(self._ask(convert(fields, DocumentQuery, "locate")).locations)
+
+    def digest(self, steps: range) -> int:
+        """The sum of `batch.digest` over these steps and all ranks, modulo 2**64."""
+        if not (left := as_steps("steps", steps)):
+            raise UsageError("give a range of steps, such as range(100, 200).")
+        total = 0
+        while left.range:
+            part: Digest = self._ask(DigestQuery(left))
+            total += int(part.digest, 16)
+            left = Steps(part.steps.stop, left.stop)
+        return total % MODULUS
+
+    def row_ids(self, epoch: int | None = None) -> Iterator[tuple[str, int]]:
+        """The (source, id) of each row that an epoch delivers, in order, over all ranks."""
+        plan = self._position.plan
+        max_steps = self._position.max_steps
+        epoch = self._epoch(epoch)
+        self._latest_ordering().epoch_steps(epoch, max_steps)  # refuses now, not on iterating
+        names = plan.names
+        return (
+            (names[source], row_id)
+            for sources, ids in self._backend.epoch_rows(plan, epoch, max_steps)
+            for source, row_id in zip(sources.tolist(), ids.tolist(), strict=True)
+        )
+
+    # Uses that would repeat rows.
 
     def __reduce__(self) -> NoReturn:
         raise misuse("as a copy or a pickle (to checkpoint it, save its state_dict())")
@@ -150,78 +348,79 @@ class Loader(Run):
         raise misuse("as a DataLoader's dataset (for that, use open_dataset(...).rows())")
 
     @property
-    def _restarts(self) -> bool:
-        return self.settings.split != "train" and not self._placed
+    def _backend(self) -> Backend:
+        return self._prefetcher.backend
 
-    @property
-    def _epoch(self) -> int:
-        return 0 if self._restarts else self._cursor.epoch
+    def _ask(self, query: Value) -> Any:
+        return self._backend.ask(self._position.plan, query)
 
-    def _pace(self, step: int) -> tuple[int, int]:
-        """The rows in each of a step's micro-batches, and how many of those there are."""
-        rows = -(-self._ordering.timeline.batch_size(step) // self._ranks.share.world_size)
-        micro = self._micro_batch_size or rows
-        return micro, -(-rows // micro)
+    def _world_size(self, asked: int | None) -> int:
+        return whole("world_size", asked, 1) or self._ranks.share.world_size
 
-    def _check_pace(self, ordering: Ordering, step: int) -> None:
-        for size in sorted(ordering.batch_sizes(step, self._max_steps)):
-            self._ranks.share.check_readable(self.settings, size, self._micro_batch_size)
+    def _epoch(self, asked: int | None) -> int:
+        number = whole("epoch", asked)
+        return self._position.epoch if number is None else number
+
+    def _epoch_steps(self, ordering: Ordering) -> range:
+        return ordering.epoch_steps(self._position.epoch, self._position.max_steps)
+
+    def _latest_ordering(self) -> Ordering:
+        position = self._position
+        if position.ordering.plan.growing:
+            position.learn(self._backend.resolve(position.plan).pins)
+        return position.ordering
 
     def _move(self, step: int) -> None:
-        super()._move(step)
-        self._placed = True
-        self._moves += 1
+        self._prefetcher.discard()
+        self._position.move(step)
 
-    def _place(self, step: int) -> None:
-        super()._place(step)
-        self._ready: Iterator[tuple[Batch, Cursor]] = iter(())
+    def _reading(self, plan: Plan) -> "Loader":
+        """A loader like this one, at the start of another plan."""
+        start = save_state(plan_text(plan), Cursor(plan.settings.seed, 0, 0))
+        loader = Loader(state=start, **self._arguments)
+        loader._agreement.own_pins = self._agreement.own_pins
+        return loader
 
     def _start(self) -> None:
-        self._connection.check()
+        position = self._position
+        self._prefetcher.check()
         self._ranks.check_unchanged()
-        self._check_pace(self._ordering, self._step)
-        self._placed = False
+        self._pace.check(position.ordering, position.step, position.max_steps)
+        position.just_moved = False
 
     def _begin(self) -> None:
-        """Just before the first batch, so that it covers any checkpoint loaded until then."""
-        self._agree({"micro_batch_size": self._pace(self._step)[0]})
-        if (share := self._ranks.share).rank == 0:
-            ordering = self._current_ordering()
-            log_summary(self._dataset, ordering, self._cursor.epoch, self._step, share.world_size)
-        self._agreed = True
+        """Before the first batch: compare with the other ranks, and say what will be read."""
+        if self._agreement.begun:
+            return
+        self._agreement.begin(self._position, self._pace.batch_rows(self.global_batch_size))
+        share = self._ranks.share
+        if share.rank == 0:
+            ordering = self._latest_ordering()
+            log_summary(
+                self._backend.dataset, ordering, self.cursor.epoch, self.step, share.world_size
+            )
 
     def _batches(self, one_epoch: bool) -> Iterator[Batch]:
-        if not self._agreed:
-            self._begin()
+        self._begin()
+        position = self._position
         moves = None
         while True:
-            if moves != self._moves:  # after a seek or a load, "this epoch" is the new one
-                moves, epoch, self._placed = self._moves, self._cursor.epoch, False
-            if one_epoch and self._cursor.epoch != epoch:
+            if moves != position.moves:  # after a seek or a load, "this epoch" is the new one
+                moves = position.moves
+                epoch = position.cursor.epoch
+                position.just_moved = False
+            if one_epoch and position.cursor.epoch != epoch:
                 return
-            self._connection.check()
-            try:
-                ready = next(self._ready, None)
-            except BaseException:  # Ctrl-C, or no memory on the device: read the step again
-                self._connection.stop_reading()
-                self._ready, self._handed = iter(()), 0
-                raise
-            if ready:
-                batch, self._cursor = ready
-                self._handed += 1
-                if batch.ends_step:
-                    self._step, self._handed = self._ordering.timeline.unskipped(batch.step + 1), 0
-                yield batch
-            elif not self._read():
+            if not (batches := self._prefetcher.batches_at(position)):
                 return
+            yield self._hand_over(batches)
 
-    def _read(self) -> bool:
-        """Make the next block's batches ready, if the run has one."""
-        share, plan = self._ranks.share, self._plan
-        request = Request(self._dataset, plan, self._cursor, share, self._max_steps)
-        if not (block := self._connection.next_block(request)):
-            return False
-        self._ready = batches(block, plan, Pace(*self._pace(block.steps.first)), self._convert)
-        if self._handed:  # the run was amended in the middle of this step
-            self._ready = itertools.islice(self._ready, self._handed, None)
-        return True
+    def _hand_over(self, batches: Batches) -> Batch:
+        """The position moves last, so that a Ctrl-C or a full device loses no batch."""
+        position = self._position
+        batch = batches.make(position.step, position.handed)
+        if batch.ends_step:
+            position.end_step(batches.cursor_after(batch.step))
+        else:
+            position.handed += 1
+        return batch

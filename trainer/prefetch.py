@@ -1,79 +1,88 @@
-"""Reads a stream a few blocks ahead, in a thread. It never moves the loader's cursor."""
+"""Keeps the batches at a loader's position ready. It never moves that position."""
 
-import threading
-from collections import deque
-from collections.abc import Iterator
+import functools
+import os
 
-from tokenreel.errors import UnavailableError
-from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting
-from tokenreel.trainer.backends import Backend, Stop
-
-_MOST_BLOCKS = 8
-_MOST_BYTES = 16 * 2**20
-
-
-class Stale(Exception):
-    """Reading ahead failed some time ago. The cause may have passed, so try afresh."""
+from tokenreel.errors import UsageError
+from tokenreel.order.timeline import Cursor
+from tokenreel.stream.read.stream import Request
+from tokenreel.trainer.backends.base import Backend
+from tokenreel.trainer.batch import Batches
+from tokenreel.trainer.devices import Convert
+from tokenreel.trainer.pace import Pace
+from tokenreel.trainer.position import Position
+from tokenreel.trainer.ranks.find import misuse
+from tokenreel.trainer.reading import Reading, Stale
 
 
 class Prefetcher:
-    def __init__(self, backend: Backend, request: Request) -> None:
-        self._stop = Stop()
-        self._blocks: deque[RowBlock] = deque()
-        self._changed = threading.Condition()
-        self._ended = self._asked = False
-        self._error: Exception | None = None
-        self._reason = ""
-        items = backend.stream(request, self._stop)
-        self._thread = threading.Thread(
-            target=self._fill, args=(items,), name="tokenreel-prefetch", daemon=True
-        )
-        self._thread.start()
+    """All that a loader holds open. It does not refer to the loader, so a dropped one is closed."""
 
-    def take(self, timeout: float) -> RowBlock | None:
-        """The next block, or None at the end of the stream."""
-        with self._changed:
-            if self._error and not self._blocks and self._asked:
-                raise Stale
-            self._asked = True
-            if not self._changed.wait_for(lambda: self._blocks or self._ended, min(timeout, 1e6)):
-                raise UnavailableError(
-                    f"no batch came in {timeout:g} s: {self._reason or 'reading is slow'}. The "
-                    "loader keeps its place: put that right and iterate again, or raise `timeout`."
-                )
-            if not self._blocks and self._error:
-                raise self._error
-            self._changed.notify_all()
-            return self._blocks.popleft() if self._blocks else None
+    def __init__(
+        self, backend: Backend, pace: Pace, convert: Convert | None, timeout: float
+    ) -> None:
+        self._backend = backend
+        self._pace = pace
+        self._convert = convert
+        self._timeout = timeout
+        self._process = os.getpid()
+        self._closed = False
+        self._reading: Reading | None = None
+        self._current: Batches | None = None
+        self._next: Cursor | None = None  # where the next block of `_reading` starts
+
+    @property
+    def backend(self) -> Backend:
+        self.check()
+        return self._backend
+
+    def check(self) -> None:
+        if os.getpid() != self._process:
+            raise misuse("after a fork, as in a DataLoader worker")
+        if self._closed:
+            raise UsageError("this Loader is closed. Make a new one, and load its state_dict().")
+
+    def batches_at(self, position: Position) -> Batches | None:
+        """Those of the block that has the position's step, or None if the run ends there."""
+        self.check()
+        if not self._current or position.step not in self._current.steps:
+            self._current = self._take(position)
+            if self._current and self._current.final_pins:
+                position.learn(self._current.final_pins)
+        return self._current
+
+    def discard(self) -> None:
+        """Forget what was read ahead."""
+        self.check()
+        if self._reading:
+            self._reading.close()
+        self._reading = None
+        self._current = None
 
     def close(self) -> None:
-        self._stop.set()
-        with self._changed:
-            self._changed.notify_all()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(1)  # it is a daemon, so even a stuck disk cannot hold up the exit
+        if os.getpid() == self._process and not self._closed:  # a fork must not touch gRPC
+            self.discard()
+            self._backend.close()
+        self._closed = True
 
-    def _fill(self, items: Iterator[RowBlock | Waiting]) -> None:
-        error = None
-        try:
-            for item in items:
-                with self._changed:
-                    self._reason = item.reason if isinstance(item, Waiting) else ""
-                    if isinstance(item, RowBlock):
-                        self._blocks.append(item)
-                        self._changed.notify_all()
-                        self._changed.wait_for(lambda: self._has_room() or self._stop.is_set())
-                if self._stop.is_set():
-                    break
-        except Exception as raised:
-            error = raised
-        with self._changed:
-            self._ended, self._error = True, error
-            self._changed.notify_all()
+    def _take(self, position: Position) -> Batches | None:
+        while True:
+            if not self._reading or self._next != position.cursor:
+                self.discard()
+                self._reading = self._start(position)
+            self._next = None  # if anything interrupts this, the next call starts afresh
+            try:
+                batches = self._reading.take(self._timeout)
+            except Stale:
+                continue
+            self._next = batches.cursors[-1] if batches else None
+            return batches
 
-    def _has_room(self) -> bool:
-        held = len(self._blocks)
-        return not held or (
-            held < _MOST_BLOCKS and held * self._blocks[-1].tokens.ids.nbytes < _MOST_BYTES
+    def _start(self, position: Position) -> Reading:
+        plan = position.plan
+        dataset = self._backend.dataset
+        request = Request(dataset, plan, position.cursor, self._pace.share, position.max_steps)
+        prepare = functools.partial(
+            Batches, ordering=position.ordering, pace=self._pace, convert=self._convert
         )
+        return Reading(self._backend, request, prepare)

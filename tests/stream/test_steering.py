@@ -172,7 +172,7 @@ def act(job, draw):
         first = loader.step + draw(st.integers(0, 2))
         steps = range(first, first + draw(st.integers(1, 4)))
         # A skip stays with its rows if the batch size changes first; the reference goes by steps.
-        if steps.stop <= loader._ordering.ready_steps:
+        if steps.stop <= loader._position.ordering.ready_steps:
             job.amend(skip=steps)
             while job.expected.step < steps.stop:
                 job.train()

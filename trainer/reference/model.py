@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tokenreel.arrays import ceil_div
+
 
 class Shape(NamedTuple):
     vocab_size: int
@@ -47,7 +49,7 @@ class Model(nn.Module):
 class Block(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        inner = 32 * -(-dim * 8 // (3 * 32))
+        inner = 32 * ceil_div(dim * 8, 3 * 32)
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.RMSNorm(dim, eps=1e-5), nn.RMSNorm(dim, eps=1e-5)
         self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)

@@ -26,17 +26,13 @@ _USUAL_LAG = 8  # messages; a loader holds that many, so healthy ranks can diffe
 @options.secured
 def status(server: str, as_json: bool, security: options.FindSecurity) -> None:
     """Show each connected run's ranks, cursors and rates."""
-    from tokenreel.v1 import data_pb2 as pb
-    from tokenreel.v1.data_pb2_grpc import DataServiceStub
+    from tokenreel.trainer.backends.client import Client
     from tokenreel.wire.messages import read_cursor
     from tokenreel.wire.replicas import Replicas
     from tokenreel.wording import printable
 
-    with contextlib.closing(Replicas(server, DataServiceStub, security())) as replicas:
-        request = pb.ListStreamsRequest()
-        replies = replicas.ask_all(
-            lambda stub, left: stub.ListStreams(request, left, replicas.metadata), _TIMEOUT
-        )
+    with contextlib.closing(Replicas(server, Client, security())) as replicas:
+        replies = replicas.ask_all(lambda client, left: client.call("ListStreams", left), _TIMEOUT)
     runs: dict[str, list[dict[str, Any]]] = {}
     for replica, reply in replies.items():
         for stream in reply.streams:

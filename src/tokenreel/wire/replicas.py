@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import grpc
 
@@ -15,30 +15,45 @@ from tokenreel.wire.channel import connect, split_address
 from tokenreel.wire.security import Security
 from tokenreel.wire.status import refusal
 
-Stub = TypeVar("Stub")
+C = TypeVar("C")
 T = TypeVar("T")
 
 log = logging.getLogger("tokenreel")
 
 
 class Replica(NamedTuple):
+    """One server."""
+
     address: str
     name: str  # the host as it was given, which its certificate must have
 
 
+class Connection(NamedTuple):
+    """What it takes to call one replica."""
+
+    address: str
+    channel: grpc.Channel
+    metadata: tuple[tuple[str, str], ...]  # for every call
+
+
 class Failure(NamedTuple):
+    """Why a replica did not serve."""
+
     replica: Replica
     reason: str
     refused: TokenreelError | None  # its answer; None if it gave none, and may yet
 
 
-class Replicas(Generic[Stub]):
-    """`servers` are addresses. A name with several addresses stands for all of them."""
+class Replicas(Generic[C]):
+    """The servers at some addresses. A name with several addresses stands for all of them.
+
+    `client` makes what callers are given for each.
+    """
 
     def __init__(
         self,
         servers: str | Sequence[str],
-        stub: Callable[[Any], Stub],
+        client: Callable[[Connection], C],
         security: Security,
         rank: int = 0,
     ) -> None:
@@ -48,8 +63,9 @@ class Replicas(Generic[Stub]):
         self._given = [
             split_address(item.strip() if isinstance(item, str) else item) for item in given
         ]
-        self._make_stub, self._security, self._rank = stub, security, rank
-        self.metadata = security.metadata
+        self._make_client = client
+        self._security = security
+        self._rank = rank
         self._channels: dict[Replica, grpc.Channel] = {}
         self._unfit: set[Replica] = set()  # tried last, until they next succeed
         self._reported: dict[Replica, str] = {}
@@ -66,13 +82,16 @@ class Replicas(Generic[Stub]):
         own = self._rank % len(fit)
         return [*fit[own:], *fit[:own], *(replica for replica in replicas if replica not in fit)]
 
-    def stub(self, replica: Replica) -> Stub:
+    def client(self, replica: Replica) -> C:
         with self._lock:
             if replica not in self._channels:
                 self._channels[replica] = connect(replica.address, self._security.tls, replica.name)
-            return self._make_stub(self._channels[replica])
+            channel = self._channels[replica]
+        return self._make_client(Connection(replica.address, channel, self._security.metadata))
 
-    def failed(self, replica: Replica, error: grpc.RpcError) -> Failure:
+    def failed(self, replica: Replica, error: grpc.RpcError | TokenreelError) -> Failure:
+        if isinstance(error, TokenreelError):
+            return Failure(replica, str(error), error)
         refused = refusal(error, replica.address)
         if refused:
             return Failure(replica, str(refused), refused)
@@ -101,12 +120,12 @@ class Replicas(Generic[Stub]):
             self.pass_over(failure)
         return "; ".join(failure.reason for failure in failures)
 
-    def ask(self, call: Callable[[Stub, float], T], timeout: float) -> T:
+    def ask(self, call: Callable[[C, float], T], timeout: float) -> T:
         """The first answer that any gives. `call` is told the seconds left."""
         [answer] = self._answers(call, timeout, everyone=False).values()
         return answer
 
-    def ask_all(self, call: Callable[[Stub, float], T], timeout: float) -> dict[Replica, T]:
+    def ask_all(self, call: Callable[[C, float], T], timeout: float) -> dict[Replica, T]:
         """The answer of each that gives one, as soon as at least one does."""
         return self._answers(call, timeout, everyone=True)
 
@@ -116,17 +135,15 @@ class Replicas(Generic[Stub]):
                 self._channels.popitem()[1].close()
 
     def _answers(
-        self, call: Callable[[Stub, float], T], timeout: float, everyone: bool
+        self, call: Callable[[C, float], T], timeout: float, everyone: bool
     ) -> dict[Replica, T]:
         deadline, wait, first_round = time.monotonic() + timeout, pauses(), True
 
         def attempt(replica: Replica) -> T | Failure:
             try:
-                return call(self.stub(replica), min(max(deadline - time.monotonic(), 0.1), 1e6))
-            except grpc.RpcError as error:
+                return call(self.client(replica), min(max(deadline - time.monotonic(), 0.1), 1e6))
+            except (grpc.RpcError, TokenreelError) as error:
                 return self.failed(replica, error)
-            except TokenreelError as error:
-                return Failure(replica, str(error), error)
 
         while True:
             replicas = self.listed() if everyone else self.in_turn()

@@ -18,14 +18,15 @@ class Question(NamedTuple):
     query: type[Value]
     reply: type[Value]
     answer: Callable[[BoundPlan, Any], Value]
+    has_text: bool = False  # from the data, which a server escapes unless the request is `raw`
 
 
 QUESTIONS = {
     question.query: question
     for question in (
         Question("AmendPlan", Amendment, Amended, amend),
-        Question("ExplainStep", StepQuery, Explanation, explain),
-        Question("LocateDocument", DocumentQuery, Locations, locate),
+        Question("ExplainStep", StepQuery, Explanation, explain, has_text=True),
+        Question("LocateDocument", DocumentQuery, Locations, locate, has_text=True),
         Question("DigestSteps", DigestQuery, Digest, digest_steps),
     )
 }

@@ -1,17 +1,13 @@
-"""Finds this process's rank, and makes sure that ranks do not read the same rows."""
+"""Finds this process's rank, and refuses a launch in which ranks would read the same rows."""
 
 import os
 import socket
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from tokenreel.errors import MismatchError, TokenreelError, UsageError
-from tokenreel.stream.plan.plan import Plan
+from tokenreel.errors import UsageError
 from tokenreel.stream.select.share import Share
-from tokenreel.values import digest, plain
-
-T = TypeVar("T")
+from tokenreel.trainer.ranks.group import Group
 
 # Launchers that start several tasks without setting RANK: the task count, and the task's number.
 _LAUNCHERS = {
@@ -29,7 +25,8 @@ class Ranks:
         data = sys.modules.get("torch.utils.data")
         if data and data.get_worker_info():
             raise misuse("inside a DataLoader worker")
-        self._given, self._group = (rank, world_size), _process_group(group)
+        self._given = rank, world_size
+        self._group = _process_group(group)
         self.share = self._find()
 
     def check_unchanged(self) -> None:
@@ -40,63 +37,13 @@ class Ranks:
                 "initializing torch.distributed."
             )
 
-    def agree(self, plan: Plan, others: dict[str, Any], pinned_now: bool) -> Plan:
-        """Compare with the other ranks, on the plan and `others`. Gives the plan to read.
-
-        `pinned_now` says that the plan pins however much of a build existed when this rank looked.
-        """
-        if not self._in_touch():
-            if pinned_now and self.share.world_size > 1:
-                raise UsageError(
-                    "with allow_unfinished=True, each rank may pin a different part of the build. "
-                    "Initialize torch.distributed, or give every rank one state_dict() to load."
-                )
-            return plan
-        if pinned_now:
-            first = self.first_decides(lambda: plan)
-            plan = first if first.settings == plan.settings else plan
-
-        mine = plain(plan.settings)
-        mine["row_ids"] = mine["row_ids"] and digest(mine["row_ids"])[:12]
-        mine["sources"] = digest(plan.names)[:12]
-        mine["the data's digest"] = digest([(pin.digest, pin.build) for pin in plan.pins])[:12]
-        mine["the phases' digest"] = digest(plan.phases)[:12]
-        mine |= others
-        # Thousands of ranks exchange a hash each. The details follow only if those differ.
-        ranks, hashes = zip(*self._gather((self.share.rank, digest(mine))), strict=True)
-        if len(set(hashes)) > 1:
-            other = next(rank for rank, value in enumerate(hashes) if value != hashes[0])
-            everyone = self._gather(mine if self._own_rank() in (0, other) else None)
-            ours, theirs = everyone[0], everyone[other]
-            key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-            raise MismatchError(
-                f"ranks disagree: {key} is {ours.get(key)!r:.300} on rank 0 and "
-                f"{theirs.get(key)!r:.300} on rank {other}. Give every rank the same data, "
-                "settings, checkpoint and amendments."
-            )
-        if len(set(ranks)) < self.share.world_size:
-            raise MismatchError(
-                "two processes were given the same rank, so they would read the same rows. Leave "
-                "out `rank` and `world_size` to take them from torch.distributed."
-            )
-        return plan
-
-    def first_decides(self, decide: Callable[[], T]) -> T:
-        """What `decide` gives or raises on the first rank, on all of them."""
-        if not self._in_touch():
-            return decide()
-        outcome: list[Any] = [None]
-        if self._own_rank() == 0:
-            try:
-                outcome[0] = decide()
-            except TokenreelError as error:
-                outcome[0] = error
-        first = 0 if self._group is None else _distributed().get_global_rank(self._group, 0)
-        _distributed().broadcast_object_list(outcome, first, self._group)
-        if isinstance(outcome[0], TokenreelError):
-            raise outcome[0]
-        decided: T = outcome[0]
-        return decided
+    def group(self) -> Group | None:
+        """The other ranks, if there are any and they can be reached."""
+        size = self.share.world_size
+        distributed = _distributed()
+        if size > 1 and distributed and distributed.get_world_size(self._group) == size:
+            return Group(distributed, self._group)
+        return None
 
     def _find(self) -> Share:
         rank, world_size = self._given
@@ -109,19 +56,6 @@ class Ranks:
         if rank not in (None, found.rank) or world_size not in (None, found.world_size):
             raise UsageError("give both `rank` and `world_size`, or a `group`, or none of them.")
         return found
-
-    def _in_touch(self) -> bool:
-        """Whether the other ranks can be reached. If not, they are taken on trust."""
-        size, distributed = self.share.world_size, _distributed()
-        return size > 1 and bool(distributed) and distributed.get_world_size(self._group) == size
-
-    def _own_rank(self) -> int:
-        return int(_distributed().get_rank(self._group))
-
-    def _gather(self, value: object) -> list[Any]:
-        values = [None] * self.share.world_size
-        _distributed().all_gather_object(values, value, self._group)
-        return values
 
 
 def _process_group(group: Any) -> Any:
@@ -145,11 +79,11 @@ def _process_group(group: Any) -> Any:
 def _launched_share() -> Share:
     if group := _distributed():
         return Share(group.get_rank(), group.get_world_size())
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    rank = os.environ.get("RANK", "")
+    world_size = os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():
-        if (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "")).isdecimal() and int(tasks) > int(
-            world_size
-        ):
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+        if tasks.isdecimal() and int(tasks) > int(world_size):
             raise UsageError(
                 f"srun started {tasks} tasks but WORLD_SIZE is {world_size}, so they would read "
                 "the same rows. Launch them as one job, or pass `rank` and `world_size`."

@@ -1,0 +1,62 @@
+"""What a loader asks of a backend."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from tokenreel.arrays import Ints
+from tokenreel.errors import MismatchError
+from tokenreel.store.snapshot import Info
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.stream.settings import Settings
+from tokenreel.values import Value
+
+# Large, so that the reading thread seldom takes the interpreter from the training loop.
+BLOCK_BYTES = 2**22
+
+
+class Stop(threading.Event):
+    """Ends a stream from another thread, even one that is blocked in a call."""
+
+    interrupt: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        super().set()
+        if self.interrupt:
+            self.interrupt()
+
+
+class Backend(Protocol):
+    """One dataset, wherever it is. Every backend gives the same results and the same refusals."""
+
+    dataset: str
+
+    def exists(self) -> bool: ...
+
+    def describe(self, plan: Plan) -> Info: ...
+
+    def tokenizer_json(self, sha256: str) -> str: ...
+
+    def resolve(self, basis: Settings | Plan) -> Plan:
+        """A new plan, or an old one checked against the data and brought up to date."""
+
+    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]: ...
+
+    def epoch_rows(
+        self, plan: Plan, epoch: int, max_steps: int | None
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """The sources and ids of an epoch's rows, many at a time."""
+
+    def ask(self, plan: Plan, query: Value) -> Any:
+        """The reply to one of `QUESTIONS`."""
+
+    def close(self) -> None: ...
+
+
+def same_tokenizer(definition: str, sha256: str) -> str:
+    if hashlib.sha256(definition.encode()).hexdigest() != sha256:
+        raise MismatchError("the dataset's tokenizer is not this run's any more. Restore it.")
+    return definition

@@ -1,0 +1,80 @@
+"""Calls to one data server."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from tokenreel.stream.plan.plan import Pin, Plan
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.trainer.backends.base import BLOCK_BYTES, Stop
+from tokenreel.trainer.ranks.find import job_name
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.v1.data_pb2_grpc import DataServiceStub
+from tokenreel.values import digest
+from tokenreel.wire import messages
+from tokenreel.wire.batches import decode_block
+from tokenreel.wire.replicas import Connection
+
+_STREAM = f"/{pb.DESCRIPTOR.services_by_name['DataService'].full_name}/StreamBatches"
+
+
+class SentPlan:
+    """A plan as a message, which is slow to make if it is large.
+
+    Streams send it with the pins that they have read from, so a server with other data refuses.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.message = messages.plan_message(plan)
+        self.pins: Sequence[Pin] = ()  # of a growing plan, once a stream has told them
+        self._serialized: tuple[Sequence[Pin], bytes] | None = None
+
+    def for_stream(self) -> bytes:
+        """As a request with no other field. Its bytes are the same on every rank."""
+        pins = self.pins
+        if not self._serialized or self._serialized[0] is not pins:
+            message = messages.with_pins(self.message, pins) if pins else self.message
+            request = pb.StreamBatchesRequest(plan=message)
+            self._serialized = pins, request.SerializeToString(deterministic=True)
+        return self._serialized[1]
+
+
+class Client:
+    """The data service of one replica. Requests are given as their fields."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._channel = connection.channel
+        self._metadata = connection.metadata
+        self._stub = DataServiceStub(connection.channel)
+
+    def call(self, rpc: str, timeout: float, **fields: Any) -> Any:
+        request = getattr(pb, f"{rpc}Request")(**fields)
+        return getattr(self._stub, rpc)(request, timeout, self._metadata)
+
+    def list_rows(self, **fields: Any) -> Iterator[pb.ListRowsResponse]:
+        return self._stub.ListRows(pb.ListRowsRequest(**fields), metadata=self._metadata)
+
+    def stream(self, request: Request, sent: SentPlan, stop: Stop) -> Iterator[RowBlock | Waiting]:
+        rest = pb.StreamBatchesRequest(
+            dataset=request.dataset,
+            cursor=messages.cursor_message(request.cursor),
+            max_steps=request.max_steps,
+            message_bytes=BLOCK_BYTES,
+            run=digest([job_name(request.share), request.dataset, request.plan.key])[:8],
+            **request.share._asdict(),
+        )
+        start: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(_STREAM)
+        call = start(sent.for_stream() + rest.SerializeToString(), metadata=self._metadata)
+        stop.interrupt = call.cancel
+        try:
+            for item in map(decode_block, () if stop.is_set() else call):
+                if isinstance(item, RowBlock):
+                    sent.pins = item.pins or sent.pins
+                    yield item._replace(pins=sent.pins)  # a stream that was dropped may have told
+                else:
+                    yield item
+        finally:
+            call.cancel()

@@ -1,0 +1,176 @@
+"""The backend for data servers. After any failure it asks again, from its own cursor."""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from tokenreel.arrays import Ints
+from tokenreel.errors import MismatchError, TokenreelError, UnavailableError
+from tokenreel.store.snapshot import Info
+from tokenreel.stream.inspect.questions import QUESTIONS
+from tokenreel.stream.plan.plan import Plan
+from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.stream.settings import Settings
+from tokenreel.trainer.backends.base import Stop, same_tokenizer
+from tokenreel.trainer.backends.client import Client, SentPlan
+from tokenreel.values import Value, digest
+from tokenreel.wire import messages
+from tokenreel.wire.replicas import Failure, Replica, Replicas, pauses
+from tokenreel.wire.security import Security
+
+log = logging.getLogger("tokenreel")
+
+_PATIENCE = 4  # seconds of waiting for a build on one replica
+
+
+class Remote:
+    """A `Backend` for a dataset that one or more replicas serve."""
+
+    def __init__(
+        self,
+        dataset: str,
+        servers: str | Sequence[str],
+        security: Security,
+        rank: int,
+        timeout: float,
+    ) -> None:
+        self.dataset = dataset
+        self._timeout = timeout
+        self._warns = rank == 0
+        self._replicas = Replicas(servers, Client, security, rank)
+        self._latest: SentPlan | None = None
+
+    def exists(self) -> bool:
+        def call(client: Client, left: float) -> bool:
+            return self.dataset in client.call("ListDatasets", left).datasets
+
+        return any(self._replicas.ask_all(call, self._timeout).values())
+
+    def describe(self, plan: Plan) -> Info:
+        def call(client: Client, left: float) -> Info:
+            client.call("ResolvePlan", left, **self._about(plan))  # it must have the plan's data
+            reply = client.call("DescribeDataset", left, dataset=self.dataset)
+            return messages.read_info(reply.info)
+
+        return self._replicas.ask(call, self._timeout)
+
+    def tokenizer_json(self, sha256: str) -> str:
+        def call(client: Client, left: float) -> str:
+            reply = client.call("GetTokenizer", left, dataset=self.dataset)
+            return same_tokenizer(reply.tokenizer_json, sha256)
+
+        return self._replicas.ask(call, self._timeout)
+
+    def resolve(self, basis: Settings | Plan) -> Plan:
+        fields = self._about(basis)
+
+        def call(client: Client, left: float) -> Plan:
+            reply = client.call("ResolvePlan", left, **fields)
+            if reply.warning and self._warns:
+                self._warns = False
+                log.warning("%s", reply.warning)
+            return messages.read_plan(reply.plan)
+
+        if isinstance(basis, Settings):
+            return self._commonest(self._replicas.ask_all(call, self._timeout))
+        if basis.growing:  # each replica's copy may have got to another point
+            plans = self._replicas.ask_all(call, self._timeout).values()
+            return max(plans, key=lambda plan: (not plan.growing, _tokens(plan)))
+        return self._replicas.ask(call, self._timeout)
+
+    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]:
+        """Goes round the replicas for as long as it takes. The loader decides when to give up."""
+        sent = self._sent(request.plan)
+        wait = pauses()
+        while not stop.is_set():
+            replicas = self._replicas.in_turn()
+            failures: list[Failure] = []
+            waiting = ""
+            for replica in replicas:
+                served = time.monotonic()
+                try:
+                    for item in self._replicas.client(replica).stream(request, sent, stop):
+                        while failures:
+                            self._replicas.pass_over(failures.pop())
+                        if isinstance(item, RowBlock):
+                            self._replicas.succeeded(replica)
+                            request = request._replace(cursor=item.steps.cursors[-1])
+                            wait = pauses()
+                        elif len(replicas) > 1 and time.monotonic() > served + _PATIENCE:
+                            waiting = item.reason  # another's copy of the build may be further on
+                            break
+                        yield item
+                        if isinstance(item, RowBlock):
+                            served = time.monotonic()
+                    else:
+                        return
+                except (grpc.RpcError, TokenreelError) as error:
+                    if stop.is_set():
+                        return
+                    failures.append(self._replicas.failed(replica, error))
+            if len(failures) == len(replicas):
+                waiting = self._replicas.conclude(failures)
+            yield Waiting(waiting or failures[0].reason)
+            stop.wait(next(wait))
+
+    def epoch_rows(
+        self, plan: Plan, epoch: int, max_steps: int | None
+    ) -> Iterator[tuple[Ints, Ints]]:
+        def call(client: Client, left: float) -> Iterator[Any]:
+            replies = client.list_rows(epoch=epoch, max_steps=max_steps, **self._about(plan))
+            return itertools.chain(list(itertools.islice(replies, 1)), replies)
+
+        try:
+            for reply in self._replicas.ask(call, self._timeout):
+                yield messages.integers(reply.sources), messages.integers(reply.row_ids)
+        except grpc.RpcError as error:
+            raise UnavailableError(
+                f"the list of rows broke off ({error.details()}). List them again."
+            ) from None
+
+    def ask(self, plan: Plan, query: Value) -> Any:
+        question = QUESTIONS[type(query)]
+        fields = self._about(plan) | messages.as_fields(query)
+        if question.has_text:
+            fields["raw"] = True
+
+        def call(client: Client, left: float) -> Any:
+            return messages.read_value(client.call(question.rpc, left, **fields), question.reply)
+
+        return self._replicas.ask(call, self._timeout)
+
+    def close(self) -> None:
+        self._replicas.close()
+
+    def _about(self, basis: Settings | Plan) -> dict[str, Any]:
+        """The fields of a request that name the run."""
+        if isinstance(basis, Settings):
+            return {"dataset": self.dataset, "settings": messages.settings_message(basis)}
+        return {"dataset": self.dataset, "plan": self._sent(basis).message}
+
+    def _sent(self, plan: Plan) -> SentPlan:
+        sent = self._latest
+        if not sent or sent.plan.key != plan.key:
+            sent = self._latest = SentPlan(plan)
+        return sent
+
+    def _commonest(self, plans: dict[Replica, Plan]) -> Plan:
+        """Where replicas differ, all ranks take the commonest plan, or the longest, or first."""
+        marks = {replica: digest([plan.pins, plan.phases]) for replica, plan in plans.items()}
+        votes = Counter(marks.values())
+        chosen = max(plans, key=lambda replica: (votes[marks[replica]], _tokens(plans[replica])))
+        for replica in plans:
+            if marks[replica] != marks[chosen]:
+                reason = f"its copy of {self.dataset!r} differs from that of {chosen.address}"
+                self._replicas.pass_over(Failure(replica, reason, MismatchError(reason)))
+        return plans[chosen]
+
+
+def _tokens(plan: Plan) -> int:
+    return sum(pin.tokens for pin in plan.pins)

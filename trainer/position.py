@@ -1,0 +1,90 @@
+"""Where a loader is in its run. It counts only what the training loop has received."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenreel.order.timeline import Cursor
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.plan import Pin, Plan
+from tokenreel.stream.plan.state import plan_text, save_state
+
+
+class Position:
+    """A plan, and a place in it. All that it answers is the same on every rank.
+
+    Only `ordering` may differ: while a build is followed, it has what this rank last heard.
+    """
+
+    plan: Plan  # as it is saved
+    ordering: Ordering
+    step: int  # the next to be handed over, or the one under way
+    cursor: Cursor  # where that step starts
+    handed: int  # of its micro-batches
+
+    def __init__(self, plan: Plan, max_steps: int | None) -> None:
+        self.max_steps = max_steps
+        self.moves = 0  # so that a loop under way notices a seek
+        self.adopt(plan)
+        self.move(0)
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.ordering.timeline.batch_size(self.step)
+
+    @property
+    def next_step(self) -> int:
+        """The first that has not begun."""
+        return self.step + 1 if self.handed else self.step
+
+    @property
+    def restarts(self) -> bool:
+        """Whether the next loop starts again: a held-out split does, unless it was just moved."""
+        return self.plan.settings.split != "train" and not self.just_moved
+
+    @property
+    def epoch(self) -> int:
+        """That of the next loop."""
+        return 0 if self.restarts else self.cursor.epoch
+
+    @property
+    def finished(self) -> bool:
+        at_limit = self.max_steps is not None and self.step >= self.max_steps
+        return at_limit or self.ordering.ended_by(self.step)
+
+    def state(self) -> dict[str, Any]:
+        return save_state(self._plan_text, self.cursor)
+
+    def adopt(self, plan: Plan, ordering: Ordering | None = None) -> None:
+        """Take another plan. `move` or `settle` must follow if it changes the steps."""
+        self.ordering = ordering or ordering_of(plan)
+        self.plan = plan
+        self._plan_text = plan_text(plan)
+
+    def learn(self, pins: Sequence[Pin]) -> None:
+        """Hear how far the followed build has got."""
+        if self.ordering.plan.growing:
+            self.ordering = ordering_of(replace(self.plan, pins=tuple(pins)))
+
+    def move(self, step: int) -> None:
+        """Go to the start of a step."""
+        self.ordering.check_place(step)
+        self.step = step
+        self.handed = 0
+        self.moves += 1
+        self.just_moved = True
+        self.settle()
+
+    def settle(self) -> None:
+        """Pass over steps that are skipped, and find the cursor."""
+        timeline = self.ordering.timeline
+        self.step = timeline.unskipped(self.step)
+        self.cursor = timeline.cursor(self.plan.settings.seed, self.step)
+
+    def end_step(self, following: Cursor) -> None:
+        """The step's last batch has been handed over."""
+        self.step = self.ordering.timeline.unskipped(self.step + 1)
+        self.cursor = following
+        self.handed = 0
