@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, starts_of
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.inspect.digest import digest_rows
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan.ordering import Ordering
-from tokenreel.stream.read.block import RowBlock, TokenColumns
+from tokenreel.stream.read.block import RowBlock, stretches_in
 from tokenreel.stream.read.collate import Collator
 from tokenreel.stream.read.widen import widen
 from tokenreel.trainer.devices import Convert
@@ -37,7 +38,7 @@ class Batch(dict[str, Any]):
     documents: Ints | None = None  # (rows,) each one's number in its source
     window_starts: Ints | None = None  # (rows,) where the window starts in that document
     crop_offsets: Ints | None = None  # (rows,) the tokens that `crop` took from its front
-    _hashed: tuple[Ints, TokenColumns]  # the lengths and tokens of its real rows
+    _hashed: tuple[NDArray[Any], Ints, Ints]  # its real rows, as `digest_rows` takes them
 
     @property
     def digest(self) -> int:
@@ -64,37 +65,40 @@ class Batches:
         self._collator = Collator(block, edges, self._settings)
         self._rows = rows
         self._row_edges = edges.tolist()
-        self._token_edges = starts_of(rows.lengths)[edges].tolist()
         self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
-        self._hashed = TokenColumns.marked(tokens.ids, quarantined=tokens.quarantined)
+        self._tokens = tokens
         self._single_documents = LAYOUTS[self._settings.layout].single_documents
 
     def make(self, step: int, place: int) -> Batch:
         """One of a step's micro-batches."""
         index = step - self.steps.start
         number = index * self.per_step + place
-        batch = Batch(widen(self._collator.narrow(number), self._settings))
+        collator = self._collator
+        batch = Batch(widen(collator.narrow(number), self._settings))
         if convert := self._convert:
             for key, value in batch.items():
                 batch[key] = value if type(value) is int else convert(value)
         rows = self._rows
-        own = slice(self._row_edges[number], self._row_edges[number + 1])
+        first, stop = self._row_edges[number : number + 2]
+        low, high = collator.token_edges[number : number + 2]
+        own = slice(first, stop)
         lengths = rows.lengths[own]
-        tokens = self._hashed.part(self._token_edges[number], self._token_edges[number + 1])
+        quarantined = stretches_in(self._tokens.quarantined, low, high)
+        filler = first == stop
         batch.__dict__ = {  # one assignment is quicker than eight
             "step": step,
             "cursor": self.cursors[index],
             "ends_step": place + 1 == self.per_step,
-            "loss_tokens": self._collator.loss_tokens[number],
-            "sources": self._names[own] or [None],
-            "row_ids": _or_filler(rows.ids[own], -1),
-            "lengths": _or_filler(lengths, 0),
-            "_hashed": (lengths, tokens),
+            "loss_tokens": collator.loss_tokens[number],
+            "sources": [None] if filler else self._names[own],
+            "row_ids": np.array([-1]) if filler else rows.ids[own],
+            "lengths": np.array([0]) if filler else lengths,
+            "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
         }
         if self._single_documents:
-            batch.documents = _or_filler(rows.documents[own], -1)
-            batch.window_starts = _or_filler(rows.window_starts[own], 0)
-            batch.crop_offsets = _or_filler(rows.crop_offsets[own], 0)
+            batch.documents = np.array([-1]) if filler else rows.documents[own]
+            batch.window_starts = np.array([0]) if filler else rows.window_starts[own]
+            batch.crop_offsets = np.array([0]) if filler else rows.crop_offsets[own]
         return batch
 
     def cursor_after(self, step: int) -> Cursor:
@@ -112,7 +116,3 @@ def _batch_edges(step_rows: Ints, batch_rows: int, per_step: int) -> Ints:
     step_starts = starts_of(step_rows)
     within = np.minimum(np.arange(per_step) * batch_rows, step_rows[:, None])
     return np.append(step_starts[:-1, None] + within, step_starts[-1])
-
-
-def _or_filler(values: Ints, filler: int) -> Ints:
-    return values if len(values) else np.array([filler])

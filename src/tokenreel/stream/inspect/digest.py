@@ -2,12 +2,15 @@
 
 import hashlib
 import itertools
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, ceil_div, starts_of
 from tokenreel.errors import require
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.plan.plan import Steps
-from tokenreel.stream.read.block import TokenColumns, fill
+from tokenreel.stream.read.block import fill
 from tokenreel.stream.read.stream import read_steps
 from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
 from tokenreel.values import Value
@@ -33,9 +36,10 @@ class Digest(Value, frozen=True):
     steps: Steps = Steps()
 
 
-def digest_rows(step: int, lengths: Ints, tokens: TokenColumns) -> int:
-    wide = tokens.ids.astype("<u4")
-    fill(wide, tokens.quarantined, _QUARANTINED)
+def digest_rows(step: int, ids: NDArray[Any], lengths: Ints, quarantined: Ints) -> int:
+    """Of some of a step's rows, which lie end to end in `ids`."""
+    wide = ids.astype("<u4")
+    fill(wide, quarantined, _QUARANTINED)
     total = 0
     for start, stop in itertools.pairwise(starts_of(lengths).tolist()):
         row = hashlib.sha256(step.to_bytes(8, "little"))
@@ -59,7 +63,7 @@ def digest_steps(bound: BoundPlan, query: DigestQuery) -> Digest:
     step_cost = largest * (settings.width + _ROW_COST)
     some = range(first, steps.stop)[: max(_TOKENS_A_CALL // step_cost, 1)]
     total = sum(
-        digest_rows(step.steps.first, step.rows.lengths, step.tokens)
+        digest_rows(step.steps.first, step.tokens.ids, step.rows.lengths, step.tokens.quarantined)
         for part in range(parts)
         for block in read_steps(
             bound, settings.seed, some, Share(part, parts), lambda: _BLOCK_BYTES

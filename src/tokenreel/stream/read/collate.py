@@ -1,7 +1,7 @@
 """Lays a block's rows out as batches. That is cheapest when worked out for all of them at once."""
 
+import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,27 +9,30 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, starts_of
 from tokenreel.stream.layouts import LAYOUTS
-from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.block import NO_STRETCHES, RowBlock
 from tokenreel.stream.settings import Settings
-
-Stretches = Sequence[Sequence[int]]  # each a start and a stop
-_Columns = tuple[Ints, Ints, Ints]  # stretches inside rows: each one's row, start and stop
 
 _FILLER_INPUTS = 2  # a row with nothing to attend to would give NaN
 
 
-class NarrowBatch(NamedTuple):
-    """A batch in its final shape, but with narrow tokens, and its masks as stretches of cells.
+class Masks(NamedTuple):
+    """What is done to a batch's cells, which count along its rows, end to end."""
 
-    Cells count along the batch's rows, end to end.
-    """
+    blanked: Ints = NO_STRETCHES  # (stretches, 2) inputs that become `pad_id`
+    loss_gaps: Ints = NO_STRETCHES  # (gaps, 2) targets that are ignored
+    padding: Ints | None = None  # (stretches, 2) what `attention_mask` hides, if there is one
+    segments: Ints | None = None  # (segments,) with `document_mask`: lengths that cover all cells
+
+
+class NarrowBatch(NamedTuple):
+    """A batch in its final shape, but with narrow tokens, and its masks not yet applied."""
 
     inputs: NDArray[Any]  # (rows, width)
     targets: NDArray[Any]  # (rows, width); without `shift`, the same array
-    blanked: Stretches  # inputs that become `pad_id`
-    loss_gaps: Stretches  # targets that are ignored
-    padding: Stretches | None  # what `attention_mask` hides, if there is to be one
-    segments: Sequence[int] | None  # with `document_mask`: their lengths, which cover all cells
+    masks: Masks
+
+
+_UNMASKED = Masks()
 
 
 class Collator:
@@ -39,54 +42,27 @@ class Collator:
     """
 
     def __init__(self, block: RowBlock, edges: Ints, settings: Settings) -> None:
-        grid = _Grid(block.rows.lengths, edges, settings)
-        tokens = block.tokens
         self.loss_tokens: list[int] = np.diff(starts_of(block.loss_tokens())[edges]).tolist()
+        self.token_edges: list[int] = starts_of(block.rows.lengths)[edges].tolist()
         self._settings = settings
-        self._ids = tokens.ids
-        self._token_edges = grid.token_starts[grid.edges].tolist()
-        self._widths = grid.widths.tolist()
-        self._holes = grid.holes()
-        self._visible = grid.by_batch(grid.visible) if settings.flatten else None
-
-        shift = int(settings.shift)
-        no_input = grid.tails(np.minimum(grid.visible, grid.lengths))
-        no_target = grid.tails(np.maximum(grid.lengths - shift, 0))
-        self._blanked = grid.as_cells(no_input, grid.in_rows(tokens.quarantined, 0))
-        self._loss_gaps = grid.as_cells(no_target, grid.in_rows(tokens.loss_gaps, shift))
-        masked = not (settings.document_mask or LAYOUTS[settings.layout].full_rows)
-        self._padding = grid.as_cells(grid.tails(grid.visible)) if masked else None
-        self._segments = grid.segments(tokens.breaks) if settings.document_mask else None
+        self._ids = block.tokens.ids
+        full = LAYOUTS[settings.layout].full_rows and (edges[1:] > edges[:-1]).all()
+        plain = full and not len(block.tokens.loss_gaps)
+        self._grid = None if plain else _Grid(block, edges, settings)
 
     def narrow(self, batch: int) -> NarrowBatch:
-        inputs = targets = self._rows(batch)
-        if self._settings.shift:
-            inputs, targets = inputs[:, :-1], inputs[:, 1:]
-        if self._visible:
-            inputs = _joined(inputs, self._visible[batch])
-            targets = _joined(targets, self._visible[batch]) if self._settings.shift else inputs
-        return NarrowBatch(
-            inputs,
-            targets,
-            self._blanked[batch],
-            self._loss_gaps[batch],
-            self._padding[batch] if self._padding else None,
-            self._segments[batch] if self._segments else None,
-        )
-
-    def _rows(self, batch: int) -> NDArray[Any]:
-        """The batch's tokens as (rows, width + shift), with zeros after the short rows."""
-        start = self._token_edges[batch]
-        stop = self._token_edges[batch + 1]
-        width = self._widths[batch] + self._settings.shift
-        if not (holes := self._holes[batch]):
-            return self._ids[start:stop].reshape(-1, width)
-        zeros = np.zeros(width, self._ids.dtype)
-        parts: list[NDArray[Any]] = []
-        for row_stop, missing in holes:
-            parts += self._ids[start:row_stop], zeros[:missing]
-            start = row_stop
-        return np.concatenate([*parts, self._ids[start:stop]]).reshape(-1, width)
+        settings = self._settings
+        ids = self._ids[self.token_edges[batch] : self.token_edges[batch + 1]]
+        grid = self._grid
+        rows = grid.padded(batch, ids) if grid else ids.reshape(-1, settings.width)
+        inputs = rows[:, :-1] if settings.shift else rows
+        targets = rows[:, 1:] if settings.shift else rows
+        if not grid:
+            return NarrowBatch(inputs, targets, _UNMASKED)
+        if settings.flatten:
+            inputs = grid.joined(batch, inputs)
+            targets = grid.joined(batch, targets) if settings.shift else inputs
+        return NarrowBatch(inputs, targets, grid.masks[batch])
 
 
 def input_lengths(lengths: Ints, settings: Settings) -> Ints:
@@ -95,75 +71,106 @@ def input_lengths(lengths: Ints, settings: Settings) -> Ints:
 
 
 class _Grid:
-    """Where each row lies in its batch. A filler is a row with no tokens."""
+    """Where each row lies in its batch, when rows are padded or masked. A filler has no tokens."""
 
-    def __init__(self, lengths: Ints, edges: Ints, settings: Settings) -> None:
+    def __init__(self, block: RowBlock, edges: Ints, settings: Settings) -> None:
+        layout = LAYOUTS[settings.layout]
+        lengths = block.rows.lengths
         counts = np.diff(edges)
         if not counts.all():
             lengths = np.insert(lengths, edges[:-1][counts == 0], 0)
             counts = np.maximum(counts, 1)
-        self.lengths = lengths  # (rows,)
-        self.edges = starts_of(counts)  # (batches + 1,)
-        self.token_starts = starts_of(lengths)  # (rows + 1,)
+        self._edges = starts_of(counts)  # (batches + 1,)
+        self._token_starts = starts_of(lengths)  # (rows + 1,)
         filler = min(_FILLER_INPUTS, settings.seq_len)
-        self.visible = np.where(lengths > 0, input_lengths(lengths, settings), filler)  # (rows,)
-        longest = np.maximum.reduceat(self.visible, self.edges[:-1])
-        self.widths = LAYOUTS[settings.layout].batch_widths(longest, settings)  # (batches,)
-        row_widths = np.repeat(self.widths, counts)
-        self._missing = row_widths + settings.shift - lengths  # (rows,)
-        self._cells = self.visible if settings.flatten else row_widths  # (rows,) how many each has
+        self._visible = np.where(lengths > 0, input_lengths(lengths, settings), filler)  # (rows,)
+        widths = layout.batch_widths(np.maximum.reduceat(self._visible, self._edges[:-1]), settings)
+        row_widths = np.repeat(widths, counts)
+        self._cells = self._visible if settings.flatten else row_widths  # (rows,) how many
         self._cell_starts = starts_of(self._cells)  # (rows + 1,) over all batches
-        self._batch_starts = np.repeat(self._cell_starts[self.edges[:-1]], counts)  # (rows,)
+        self._offsets = self._within_batches(self._cell_starts, counts)  # (rows,)
 
-    def holes(self) -> list[list[list[int]]]:
-        """For each batch's short rows: where their tokens stop, and how many are missing."""
-        rows = np.flatnonzero(self._missing)
-        return self._grouped(rows, self.token_starts[rows + 1], self._missing[rows])
+        shift = int(settings.shift)
+        self._token_widths = (widths + shift).tolist()
+        missing = row_widths + shift - lengths
+        short = np.flatnonzero(missing)
+        stops = self._within_batches(self._token_starts, counts)[short] + lengths[short]
+        self._holes = self._by_batch(short, np.stack([stops, missing[short]], axis=1))
 
-    def tails(self, starts: Ints) -> _Columns:
-        """In each row, the stretch from a column to its end."""
+        tokens = block.tokens
+        no_input = self._tails(np.minimum(self._visible, lengths))
+        no_target = self._tails(np.maximum(lengths - shift, 0))
+        blanked = self._as_cells(no_input, self._in_rows(tokens.quarantined, 0))
+        loss_gaps = self._as_cells(no_target, self._in_rows(tokens.loss_gaps, shift))
+        nothing = [None] * len(counts)
+        hides = not (settings.document_mask or layout.full_rows)
+        padding = self._as_cells(self._tails(self._visible)) if hides else nothing
+        segments = self._segments(tokens.breaks) if settings.document_mask else nothing
+        self.masks = list(map(Masks, blanked, loss_gaps, padding, segments))
+
+    def padded(self, batch: int, ids: NDArray[Any]) -> NDArray[Any]:
+        """A batch's tokens as (rows, width + shift), with zeros after the short rows."""
+        width = self._token_widths[batch]
+        if not len(holes := self._holes[batch]):
+            return ids.reshape(-1, width)
+        zeros = np.zeros(width, ids.dtype)
+        parts: list[NDArray[Any]] = []
+        start = 0
+        for stop, missing in holes.tolist():
+            parts += ids[start:stop], zeros[:missing]
+            start = stop
+        return np.concatenate([*parts, ids[start:]]).reshape(-1, width)
+
+    def joined(self, batch: int, rows: NDArray[Any]) -> NDArray[Any]:
+        """A batch's rows as one, without their padding."""
+        lengths = self._visible_by_batch[batch].tolist()
+        return np.concatenate([row[:n] for row, n in zip(rows, lengths, strict=True)])[None]
+
+    @functools.cached_property
+    def _visible_by_batch(self) -> list[Ints]:
+        return _cut(self._visible, self._edges)
+
+    def _within_batches(self, starts: Ints, counts: Ints) -> Ints:
+        """The starts of rows, each counted from its own batch's start."""
+        return starts[:-1] - np.repeat(starts[self._edges[:-1]], counts)
+
+    def _tails(self, starts: Ints) -> Ints:
+        """The stretch from a column to the end, in each row: as (3, stretches), row first."""
         rows = np.flatnonzero(starts < self._cells)
-        return rows, starts[rows], self._cells[rows]
+        return np.array([rows, starts[rows], self._cells[rows]])
 
-    def in_rows(self, stretches: Ints, shift: int) -> _Columns:
-        """Stretches of tokens as stretches of columns, moved left by `shift`."""
+    def _in_rows(self, stretches: Ints, shift: int) -> Ints:
+        """Stretches of tokens as stretches of columns, moved left by `shift`: as `_tails` gives."""
         rows = self._rows_of(stretches[:, 0])
-        starts, stops = stretches.T - self.token_starts[rows] - shift
-        return rows, np.maximum(starts, 0), np.minimum(stops, self._cells[rows])
+        starts, stops = stretches.T - (self._token_starts[rows] + shift)
+        return np.array([rows, np.maximum(starts, 0), np.minimum(stops, self._cells[rows])])
 
-    def as_cells(self, *stretches: _Columns) -> list[list[list[int]]]:
+    def _as_cells(self, *stretches: Ints) -> list[Ints]:
         """For each batch: the stretches in its rows, as its own cells."""
         table = np.concatenate(stretches, axis=1)
-        rows, starts, stops = table[:, np.argsort(table[0], kind="stable")]
-        offsets = self._cell_starts[rows] - self._batch_starts[rows]
-        return self._grouped(rows, offsets + starts, offsets + stops)
+        if sum(part.size > 0 for part in stretches) > 1:
+            table = table[:, np.argsort(table[0], kind="stable")]
+        rows = table[0]
+        return self._by_batch(rows, (table[1:] + self._offsets[rows]).T)
 
-    def segments(self, breaks: Ints) -> list[list[int]]:
+    def _segments(self, breaks: Ints) -> list[Ints]:
         """For each batch: the lengths of its segments. A row's padding is one of its own."""
         rows = self._rows_of(breaks)
-        columns = np.minimum(breaks - self.token_starts[rows], self.visible[rows])
+        columns = np.minimum(breaks - self._token_starts[rows], self._visible[rows])
         starts = self._cell_starts
-        edges = np.unique(
-            np.concatenate([starts, starts[:-1] + self.visible, starts[rows] + columns])
-        )
-        return _cut(np.diff(edges).tolist(), edges.searchsorted(starts[self.edges]))
-
-    def by_batch(self, values: Ints) -> list[list[int]]:
-        return _cut(values.tolist(), self.edges)
+        edges = np.concatenate([starts, starts[:-1] + self._visible, starts[rows] + columns])
+        edges.sort(kind="stable")  # three sorted runs, which this merges
+        edges = edges[np.diff(edges, prepend=-1) > 0]
+        return _cut(np.diff(edges), edges.searchsorted(starts[self._edges]))
 
     def _rows_of(self, tokens: Ints) -> Ints:
-        return self.token_starts.searchsorted(tokens, "right") - 1
+        return self._token_starts.searchsorted(tokens, "right") - 1
 
-    def _grouped(self, rows: Ints, *columns: Ints) -> list[list[list[int]]]:
+    def _by_batch(self, rows: Ints, items: Ints) -> list[Ints]:
         if not len(rows):
-            return [[]] * len(self.widths)
-        return _cut(np.stack(columns, axis=1).tolist(), rows.searchsorted(self.edges))
+            return [items] * (len(self._edges) - 1)
+        return _cut(items, rows.searchsorted(self._edges))
 
 
-def _cut(items: list[Any], edges: Ints) -> list[list[Any]]:
+def _cut(items: Ints, edges: Ints) -> list[Ints]:
     return [items[first:stop] for first, stop in itertools.pairwise(edges.tolist())]
-
-
-def _joined(rows: NDArray[Any], lengths: Sequence[int]) -> NDArray[Any]:
-    """The starts of rows, as one."""
-    return np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)])[None]

@@ -1,42 +1,50 @@
 """Turns a narrow batch into a model's inputs. Every array returned is newly allocated."""
 
-import itertools
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenreel.stream.read.collate import NarrowBatch, Stretches
+from tokenreel.arrays import Ints, starts_of
+from tokenreel.stream.read.block import fill
+from tokenreel.stream.read.collate import NarrowBatch
 from tokenreel.stream.settings import Settings
 
 IGNORED = -100  # the target that cross-entropy skips
 
 
 def widen(batch: NarrowBatch, settings: Settings) -> dict[str, Any]:
-    """Widening twice beats a copy, which on some processors takes ten times as long."""
-    input_ids = _filled(batch.inputs.astype(np.int64), batch.blanked, settings.pad_id or 0)
-    targets = _filled(batch.targets.astype(np.int64), batch.loss_gaps, IGNORED)
-    inputs: dict[str, Any] = {"input_ids": input_ids, target_key(settings): targets}
-    if batch.padding is not None:
-        inputs["attention_mask"] = _filled(np.ones_like(input_ids), batch.padding, 0)
-    if batch.segments is not None:
-        ramp = np.arange(max(batch.segments))
-        positions = np.concatenate([ramp[:length] for length in batch.segments])
-        inputs["position_ids"] = positions.reshape(input_ids.shape)
+    # Widening twice beats a copy, which on some processors takes ten times as long.
+    input_ids = batch.inputs.astype(np.int64)
+    targets = batch.targets.astype(np.int64)
+    inputs = {"input_ids": input_ids, "targets" if settings.shift else "labels": targets}
+    blanked, loss_gaps, padding, segments = batch.masks
+    if len(blanked):
+        fill(input_ids.reshape(-1), blanked, settings.pad_id or 0)
+    if len(loss_gaps):
+        fill(targets.reshape(-1), loss_gaps, IGNORED)
+    if padding is not None:
+        mask = inputs["attention_mask"] = np.ones_like(input_ids)
+        fill(mask.reshape(-1), padding, 0)
+    if segments is not None:
+        inputs["position_ids"] = _positions(segments, input_ids.shape)
         if settings.flatten:
-            edges = [0, *itertools.accumulate(batch.segments)]
-            inputs |= {f"cu_seq_lens_{side}": np.array(edges, np.int32) for side in "qk"}
-            inputs |= dict.fromkeys(["max_length_q", "max_length_k"], len(ramp))
+            return inputs | _boundaries(segments)
     return inputs
 
 
-def target_key(settings: Settings) -> str:
-    return "targets" if settings.shift else "labels"
+def _positions(segments: Ints, shape: tuple[int, ...]) -> Ints:
+    lengths = segments.tolist()
+    ramp = np.arange(max(lengths))
+    return np.concatenate([ramp[:length] for length in lengths]).reshape(shape)
 
 
-def _filled(array: NDArray[Any], stretches: Stretches, value: int) -> NDArray[Any]:
-    if stretches:
-        cells = array.reshape(-1)
-        for start, stop in stretches:
-            cells[start:stop] = value
-    return array
+def _boundaries(segments: Ints) -> dict[str, Any]:
+    """As FlashAttention takes them."""
+    edges = starts_of(segments)
+    longest = int(segments.max())
+    return {
+        "cu_seq_lens_q": edges.astype(np.int32),
+        "cu_seq_lens_k": edges.astype(np.int32),
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
