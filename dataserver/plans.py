@@ -15,6 +15,7 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import messages
+from tokenreel.wire.versions import understood
 
 # Each limit is some 150 MB at most: 75 small plans, or 12 with 100,000 quarantined documents.
 _BOUND_ENTRIES = 1_500_000
@@ -34,7 +35,8 @@ class StreamRequest(NamedTuple):
         envelope = _envelope().FromString(data)
         plan = b"".join(envelope.plan)
         envelope.ClearField("plan")
-        return cls(pb.StreamBatchesRequest.FromString(envelope.SerializeToString()), plan)
+        fields = pb.StreamBatchesRequest.FromString(envelope.SerializeToString())
+        return cls(understood(fields, "server"), plan)
 
 
 class Plans:
@@ -62,7 +64,7 @@ class Plans:
 
 def _parsed(data: bytes) -> Plan:
     try:
-        return messages.read_plan(pb.Plan.FromString(data))
+        return messages.read_plan(understood(pb.Plan.FromString(data), "server"))
     except DecodeError:
         raise UsageError("the request's plan is not a Plan. Check the client's proto.") from None
 

@@ -22,6 +22,7 @@ from tokenreel.errors import TokenreelError
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
+from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting, stream
@@ -31,6 +32,7 @@ from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.batches import encode_block
 from tokenreel.wire.board import Board
+from tokenreel.wire.guard import Call
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
 
@@ -105,24 +107,24 @@ class DataService:
         yield metrics.gauge("tokenreel_dataset_tokens", text, ["dataset", "status"], rows)
 
     async def ListDatasets(
-        self, request: pb.ListDatasetsRequest, context: Any
+        self, request: pb.ListDatasetsRequest, call: Call
     ) -> pb.ListDatasetsResponse:
         return pb.ListDatasetsResponse(datasets=await asyncio.to_thread(self._root.names))
 
     async def DescribeDataset(
-        self, request: pb.DescribeDatasetRequest, context: Any
+        self, request: pb.DescribeDatasetRequest, call: Call
     ) -> pb.DescribeDatasetResponse:
         info = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).info)
         return pb.DescribeDatasetResponse(info=messages.info_message(info))
 
     async def GetTokenizer(
-        self, request: pb.GetTokenizerRequest, context: Any
+        self, request: pb.GetTokenizerRequest, call: Call
     ) -> pb.GetTokenizerResponse:
         data = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).tokenizer_json())
         return pb.GetTokenizerResponse(tokenizer_json=data.decode(errors="replace"))
 
     async def ResolvePlan(
-        self, request: pb.ResolvePlanRequest, context: Any
+        self, request: pb.ResolvePlanRequest, call: Call
     ) -> pb.ResolvePlanResponse:
         def reply() -> pb.ResolvePlanResponse:
             plan = self._plans.of(request)
@@ -137,11 +139,12 @@ class DataService:
 
         return await asyncio.to_thread(reply)
 
-    async def StreamBatches(self, request: StreamRequest, context: Any) -> None:
+    async def StreamBatches(self, request: StreamRequest, call: Call) -> None:
         fields = request.fields
         check_name(fields.dataset, "dataset")
         with self._streams.slot():
             plan = await asyncio.to_thread(self._plans.read, request.plan)
+            await call.open_reply(needed_by(plan.settings))
             cursor, share = start_of(fields, plan.settings.seed)
             wanted = Request(fields.dataset, plan, cursor, share, _max_steps(fields))
             items = stream(self._plans.binder, wanted, lambda: self._message_bytes(fields))
@@ -149,19 +152,19 @@ class DataService:
                 run=fields.run[:64],
                 dataset=fields.dataset,
                 split=plan.settings.split[:16],
-                peer=context.peer(),
+                peer=call.peer(),
                 cursor=messages.cursor_message(cursor),
                 **share._asdict(),
             )
             with self._streams.metering(described, request.plan) as meter:
-                await self._send(((item, encode_block(item)) for item in items), meter, context)
+                await self._send(((item, encode_block(item)) for item in items), meter, call)
 
     def _message_bytes(self, request: pb.StreamBatchesRequest) -> int:
         fair = max(_ALL_BYTES // max(len(self._streams), 1), _LEAST_BYTES)
         return min(request.message_bytes or _USUAL_BYTES, _MOST_BYTES, fair)
 
     async def _send(
-        self, replies: Iterator[tuple[RowBlock | Waiting, bytes]], meter: Meter, context: Any
+        self, replies: Iterator[tuple[RowBlock | Waiting, bytes]], meter: Meter, call: Call
     ) -> None:
         loop = asyncio.get_running_loop()
         threads = None  # those for starting
@@ -176,29 +179,29 @@ class DataService:
             waiting = meter.stream.waiting
             if not waiting or waiting != said or started > sent_at + _REMINDER_SECONDS:
                 sent_at = started
-                await context.write(message)  # waits for a slow client, and holds up no other
+                await call.write(message)  # waits for a slow client, and holds up no other
             threads = None if waiting else self._reading[meter.stream.dataset]
             if waiting:
                 await asyncio.sleep(POLL_SECONDS)
 
-    async def GetBatch(self, request: pb.GetBatchRequest, context: Any) -> pb.GetBatchResponse:
+    async def GetBatch(self, request: pb.GetBatchRequest, call: Call) -> pb.GetBatchResponse:
         return await asyncio.to_thread(get_batch, self._plans, request)
 
-    async def _answer(self, request: Any, context: Any) -> Any:
+    async def _answer(self, request: Any, call: Call) -> Any:
         return await asyncio.to_thread(answer, self._plans, request)
 
     AmendPlan = ExplainStep = LocateDocument = DigestSteps = _answer
 
-    async def ListRows(self, request: pb.ListRowsRequest, context: Any) -> None:
+    async def ListRows(self, request: pb.ListRowsRequest, call: Call) -> None:
         with self._streams.slot():
             bound = await asyncio.to_thread(self._plans.bound, request)
             blocks = epoch_rows(bound, request.epoch, _max_steps(request))
             while block := await asyncio.to_thread(next, blocks, None):
                 sources, ids = (column.tolist() for column in block)
-                await context.write(pb.ListRowsResponse(sources=sources, row_ids=ids))
+                await call.write(pb.ListRowsResponse(sources=sources, row_ids=ids))
 
     async def ListStreams(
-        self, request: pb.ListStreamsRequest, context: Any
+        self, request: pb.ListStreamsRequest, call: Call
     ) -> pb.ListStreamsResponse:
         return pb.ListStreamsResponse(streams=(await self._live())[0])
 

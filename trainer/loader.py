@@ -20,7 +20,12 @@ from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.plan import Plan, Steps
 from tokenreel.stream.plan.rules import make_settings
-from tokenreel.stream.plan.state import basis_for, plan_text, read_state, restore_state, save_state
+from tokenreel.stream.plan.state import (
+    SavedPlan,
+    basis_for,
+    read_state,
+    restore_state,
+)
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
 from tokenreel.trainer.arguments import DocumentName, amendment, as_reference, as_steps, whole
 from tokenreel.trainer.backends.base import Backend
@@ -376,7 +381,7 @@ class Loader:
 
     def _reading(self, plan: Plan) -> "Loader":
         """A loader like this one, at the start of another plan."""
-        start = save_state(plan_text(plan), Cursor(plan.settings.seed, 0, 0))
+        start = SavedPlan.of(plan).state(Cursor(plan.settings.seed, 0, 0))
         loader = Loader(state=start, **self._arguments)
         loader._agreement.own_pins = self._agreement.own_pins
         return loader

@@ -9,7 +9,7 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.plan import Pin, Plan
-from tokenreel.stream.plan.state import plan_text, save_state
+from tokenreel.stream.plan.state import SavedPlan
 
 
 class Position:
@@ -55,13 +55,13 @@ class Position:
         return at_limit or self.ordering.ended_by(self.step)
 
     def state(self) -> dict[str, Any]:
-        return save_state(self._plan_text, self.cursor)
+        return self._saved.state(self.cursor)
 
     def adopt(self, plan: Plan, ordering: Ordering | None = None) -> None:
         """Take another plan. `move` or `settle` must follow if it changes the steps."""
         self.ordering = ordering or ordering_of(plan)
         self.plan = plan
-        self._plan_text = plan_text(plan)
+        self._saved = SavedPlan.of(plan)
 
     def learn(self, pins: Sequence[Pin]) -> None:
         """Hear how far the followed build has got."""

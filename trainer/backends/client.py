@@ -1,10 +1,13 @@
 """Calls to one data server."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import grpc
 
+from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting
@@ -16,6 +19,8 @@ from tokenreel.values import digest
 from tokenreel.wire import messages
 from tokenreel.wire.batches import decode_block
 from tokenreel.wire.replicas import Connection
+from tokenreel.wire.status import is_answer
+from tokenreel.wire.versions import Metadata, check_features, introduction, understood
 
 _STREAM = f"/{pb.DESCRIPTOR.services_by_name['DataService'].full_name}/StreamBatches"
 
@@ -43,19 +48,27 @@ class SentPlan:
 
 
 class Client:
-    """The data service of one replica. Requests are given as their fields."""
+    """The data service of one replica. A request is given as its fields, and what it `needs`."""
 
     def __init__(self, connection: Connection) -> None:
-        self._channel = connection.channel
-        self._metadata = connection.metadata
+        self._connection = connection
         self._stub = DataServiceStub(connection.channel)
 
-    def call(self, rpc: str, timeout: float, **fields: Any) -> Any:
+    def call(self, rpc: str, timeout: float, needs: Set[str] = frozenset(), **fields: Any) -> Any:
         request = getattr(pb, f"{rpc}Request")(**fields)
-        return getattr(self._stub, rpc)(request, timeout, self._metadata)
+        with self._refusing_old(needs):
+            reply, call = getattr(self._stub, rpc).with_call(
+                request, timeout, self._metadata(needs)
+            )
+        check_features(call.initial_metadata(), needs, "client")
+        if hasattr(reply, "plan"):
+            understood(reply.plan, "client")
+        return reply
 
-    def list_rows(self, **fields: Any) -> Iterator[pb.ListRowsResponse]:
-        return self._stub.ListRows(pb.ListRowsRequest(**fields), metadata=self._metadata)
+    def list_rows(self, needs: Set[str], **fields: Any) -> Iterator[pb.ListRowsResponse]:
+        """It has begun, or been refused, by the time that this returns."""
+        request = pb.ListRowsRequest(**fields)
+        return self._begun(self._stub.ListRows(request, metadata=self._metadata(needs)), needs)
 
     def stream(self, request: Request, sent: SentPlan, stop: Stop) -> Iterator[RowBlock | Waiting]:
         rest = pb.StreamBatchesRequest(
@@ -66,11 +79,12 @@ class Client:
             run=digest([job_name(request.share), request.dataset, request.plan.key])[:8],
             **request.share._asdict(),
         )
-        start: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(_STREAM)
-        call = start(sent.for_stream() + rest.SerializeToString(), metadata=self._metadata)
+        needs = needed_by(request.plan.settings)
+        start: Any = self._connection.channel.unary_stream(_STREAM)
+        call = start(sent.for_stream() + rest.SerializeToString(), metadata=self._metadata(needs))
         stop.interrupt = call.cancel
         try:
-            for item in map(decode_block, () if stop.is_set() else call):
+            for item in map(decode_block, () if stop.is_set() else self._begun(call, needs)):
                 if isinstance(item, RowBlock):
                     sent.pins = item.pins or sent.pins
                     yield item._replace(pins=sent.pins)  # a stream that was dropped may have told
@@ -78,3 +92,24 @@ class Client:
                     yield item
         finally:
             call.cancel()
+
+    def _metadata(self, needs: Set[str]) -> Metadata:
+        return *self._connection.metadata, *introduction(needs)
+
+    def _begun(self, call: Any, needs: Set[str]) -> Iterator[Any]:
+        """A stream's messages. Until it has answered, a server's features are unknown."""
+        with self._refusing_old(needs):
+            first = list(itertools.islice(call, 1))
+        check_features(call.initial_metadata(), needs, "client")
+        return itertools.chain(first, call)
+
+    @contextlib.contextmanager
+    def _refusing_old(self, needs: Set[str]) -> Iterator[None]:
+        """A server that did not understand the request may refuse it for the wrong reason."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            if is_answer(error):
+                failed: Any = error
+                check_features(failed.initial_metadata(), needs, "client")
+            raise

@@ -1,6 +1,5 @@
 """The backend for data servers. After any failure it asks again, from its own cursor."""
 
-import itertools
 import logging
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, TokenreelError, UnavailableError
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.inspect.questions import QUESTIONS
+from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting
@@ -123,8 +123,7 @@ class Remote:
         self, plan: Plan, epoch: int, max_steps: int | None
     ) -> Iterator[tuple[Ints, Ints]]:
         def call(client: Client, left: float) -> Iterator[Any]:
-            replies = client.list_rows(epoch=epoch, max_steps=max_steps, **self._about(plan))
-            return itertools.chain(list(itertools.islice(replies, 1)), replies)
+            return client.list_rows(epoch=epoch, max_steps=max_steps, **self._about(plan))
 
         try:
             for reply in self._replicas.ask(call, self._timeout):
@@ -149,10 +148,13 @@ class Remote:
         self._replicas.close()
 
     def _about(self, basis: Settings | Plan) -> dict[str, Any]:
-        """The fields of a request that name the run."""
+        """The arguments of a call that name the run."""
+        fields: dict[str, Any]
         if isinstance(basis, Settings):
-            return {"dataset": self.dataset, "settings": messages.settings_message(basis)}
-        return {"dataset": self.dataset, "plan": self._sent(basis).message}
+            fields = {"settings": messages.settings_message(basis), "needs": needed_by(basis)}
+        else:
+            fields = {"plan": self._sent(basis).message, "needs": needed_by(basis.settings)}
+        return fields | {"dataset": self.dataset}
 
     def _sent(self, plan: Plan) -> SentPlan:
         sent = self._latest

@@ -50,6 +50,7 @@ class About(NamedTuple):
     help: str
     resume: Resume = Resume.SAME
     flag: bool = True  # if not, the commands take it from --settings alone
+    added: bool = False  # since 0.1, so a run that sets it needs a feature of its name
 
 
 class Change(Value, frozen=True):

@@ -16,6 +16,7 @@ from tokenreel.stream.read.stream import Waiting
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import plain
 from tokenreel.wire.messages import integers, read_pins
+from tokenreel.wire.versions import understood
 
 
 class Column(NamedTuple):
@@ -67,6 +68,7 @@ def encode_block(block: RowBlock | Waiting) -> bytes:
 
 def decode_block(data: bytes) -> RowBlock | Waiting:
     message, ids = _parsed(data)
+    understood(message, "client")
     if message.waiting:
         return Waiting(message.waiting)
     levels: dict[str, dict[str, Ints]] = {column.level: {} for column in COLUMNS}

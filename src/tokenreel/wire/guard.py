@@ -1,10 +1,10 @@
-"""Wraps every call to a service: checks its token, counts it, and gives errors their status."""
+"""Wraps every call to a service: checks its caller, counts it, and gives errors their status."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
 from typing import Any
 
 import grpc
@@ -15,8 +15,35 @@ from tokenreel.wire import metrics
 from tokenreel.wire.logs import event, log
 from tokenreel.wire.security import Security
 from tokenreel.wire.status import Busy, Unauthenticated, status_of
+from tokenreel.wire.versions import check_features, introduction, understood
 
 Parser = Callable[[bytes], Any]
+
+
+class Call:
+    """One call, as its handler sees it."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._opened = False
+
+    def peer(self) -> str:
+        return str(self._context.peer())
+
+    def check_features(self, needs: Set[str] = frozenset()) -> None:
+        check_features(self._context.invocation_metadata(), needs, "server")
+
+    async def open_reply(self, needs: Set[str] = frozenset()) -> None:
+        """Say what the reply needs of the client, which is refused if it lacks any of that."""
+        if not self._opened:
+            self._opened = True
+            await self._context.send_initial_metadata(introduction(needs))
+            if needs:
+                self.check_features(needs)
+
+    async def write(self, message: object) -> None:
+        await self.open_reply()
+        await self._context.write(message)
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -44,7 +71,9 @@ class Guard(grpc.aio.ServerInterceptor):
         def parsed(data: bytes) -> Any:
             """Only once the token has been checked."""
             try:
-                return self._parsers.get(method, handler.request_deserializer)(data)
+                if method in self._parsers:
+                    return self._parsers[method](data)
+                return understood(handler.request_deserializer(data), "server")
             except DecodeError:
                 raise UsageError(
                     f"this is not a {method} request. Check the client's proto."
@@ -52,29 +81,29 @@ class Guard(grpc.aio.ServerInterceptor):
 
         async def unary(request: Any, context: Any) -> Any:
             started = time.perf_counter()
-            async with _call(method, context, admitted):
-                reply = await handler.unary_unary(parsed(request), context)
+            async with _guarded(method, context, admitted) as call:
+                reply = await handler.unary_unary(parsed(request), call)
             metrics.call_seconds.labels(method).observe(time.perf_counter() - started)
             return reply
 
         async def streaming(request: Any, context: Any) -> None:
-            async with _call(method, context, admitted):
-                await handler.unary_stream(parsed(request), context)
-
-        wrapped = (
-            {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
-        )
+            async with _guarded(method, context, admitted) as call:
+                await handler.unary_stream(parsed(request), call)
 
         def serialized(reply: Any) -> Any:
             return reply if isinstance(reply, bytes) else handler.response_serializer(reply)
 
+        wrapped = (
+            {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
+        )
         return handler._replace(
             **wrapped, request_deserializer=None, response_serializer=serialized
         )
 
 
 @contextlib.asynccontextmanager
-async def _call(method: str, context: Any, admitted: bool) -> AsyncIterator[None]:
+async def _guarded(method: str, context: Any, admitted: bool) -> AsyncIterator[Call]:
+    call = Call(context)
     code = grpc.StatusCode.OK
     try:
         if not admitted:
@@ -82,7 +111,9 @@ async def _call(method: str, context: Any, admitted: bool) -> AsyncIterator[None
                 "the server needs a token, and the one given is missing or wrong. Set "
                 "TOKENREEL_TOKEN, or with grpcurl, add -H 'authorization: Bearer TOKEN'."
             )
-        yield
+        call.check_features()
+        yield call
+        await call.open_reply()
     except asyncio.CancelledError:
         code = grpc.StatusCode.CANCELLED
         raise
@@ -102,6 +133,7 @@ async def _call(method: str, context: Any, admitted: bool) -> AsyncIterator[None
             peer=context.peer(),
             error=message,
         )
+        await call.open_reply()  # or the client would take this for a server with no features
         await context.abort(code, message, metadata)
     finally:
         metrics.calls.labels(method, code.name).inc()

@@ -11,6 +11,7 @@ from tokenreel.arrays import Ints
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
+from tokenreel.stream.plan.features import stated
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.sources import spelled_sources
@@ -56,7 +57,7 @@ def read_value(message: Message, kind: type[V]) -> V:
 
 
 def settings_message(settings: Settings) -> pb.Settings:
-    fields = plain(settings) | {"sources": spelled_sources(settings)}
+    fields: dict[str, Any] = stated(settings) | {"sources": spelled_sources(settings)}
     rows = (("", row) if isinstance(row, int) else row for row in settings.row_ids or ())
     fields["row_ids"] = [pb.RowRef(source=source, row_id=row_id) for source, row_id in rows]
     return pb.Settings(**fields)

@@ -31,7 +31,6 @@ class Replica(NamedTuple):
 class Connection(NamedTuple):
     """What it takes to call one replica."""
 
-    address: str
     channel: grpc.Channel
     metadata: tuple[tuple[str, str], ...]  # for every call
 
@@ -87,7 +86,7 @@ class Replicas(Generic[C]):
             if replica not in self._channels:
                 self._channels[replica] = connect(replica.address, self._security.tls, replica.name)
             channel = self._channels[replica]
-        return self._make_client(Connection(replica.address, channel, self._security.metadata))
+        return self._make_client(Connection(channel, self._security.metadata))
 
     def failed(self, replica: Replica, error: grpc.RpcError | TokenreelError) -> Failure:
         if isinstance(error, TokenreelError):

@@ -49,6 +49,12 @@ def status_of(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, 
     return code, message, ((_KEY, next(public, "TokenreelError")),)
 
 
+def is_answer(error: grpc.RpcError) -> bool:
+    """Whether it comes from a server itself, and not from the network or a proxy."""
+    metadata: Any = error.trailing_metadata() or ()
+    return _KEY in dict(metadata) or error.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
 def refusal(error: grpc.RpcError, address: str) -> errors.TokenreelError | None:
     """The error that the server gave, or None if the connection failed and may be tried again."""
     metadata: Any = error.trailing_metadata() or ()

@@ -1,13 +1,15 @@
 """A run's saved state, and whether it may be resumed with the settings given now."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from tokenreel.errors import MismatchError, UsageError
 from tokenreel.order.timeline import Cursor
+from tokenreel.stream.plan.features import needed_by, stated
 from tokenreel.stream.plan.listed import list_hash, with_list_hashed
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.rules import check_settings
@@ -15,7 +17,7 @@ from tokenreel.stream.plan.sources import SourceRef, named_sources
 from tokenreel.stream.settings import Resume, Settings, resumed_as
 from tokenreel.values import Value, convert, plain
 
-_FORMAT = 1
+_LATEST_FORMAT = 2
 
 
 class _State(Value, frozen=True):
@@ -29,33 +31,38 @@ class _State(Value, frozen=True):
 STATE_KEYS = set(_State.__struct_fields__)
 
 
-def plan_text(plan: Plan) -> str:
-    """As one string, which keeps a state's keys fixed. It is also the JSON of the proto's Plan."""
-    fields = plain(with_list_hashed(plan))
-    return msgspec.json.encode(_without_nulls(fields), order="sorted").decode()
+class SavedPlan(NamedTuple):
+    """The part of a state that stays the same from step to step."""
 
+    format: int
+    text: str  # one string, which keeps a state's keys fixed; also the JSON of the proto's Plan
 
-def save_state(plan: str, cursor: Cursor) -> dict[str, Any]:
-    return {"format": _FORMAT, **cursor._asdict(), "plan": plan}
+    @classmethod
+    def of(cls, plan: Plan) -> "SavedPlan":
+        small = with_list_hashed(plan)
+        fields = plain(small) | {"settings": stated(small.settings)}
+        text = msgspec.json.encode(_without_nulls(fields), order="sorted").decode()
+        return cls(_format_for(plan), text)
+
+    def state(self, cursor: Cursor) -> dict[str, Any]:
+        return {"format": self.format, **cursor._asdict(), "plan": self.text}
 
 
 def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     what = "cannot resume: this is not the result of Loader.state_dict()"
-    if (
-        isinstance(state, Mapping)
-        and type(state.get("format")) is int
-        and state["format"] != _FORMAT
-    ):
-        raise MismatchError(
-            f"cannot resume: the state has format version {state['format']}, and this tokenreel "
-            f"reads version {_FORMAT}. Upgrade tokenreel."
-        )
+    version = state.get("format") if isinstance(state, Mapping) else None
+    if type(version) is int and not 1 <= version <= _LATEST_FORMAT:
+        raise _too_new(f"format version {version}")
     fields = convert(state, _State, what)
     try:
         saved = msgspec.json.decode(fields.plan, type=Plan)
         check_settings(saved.settings)
     except (msgspec.DecodeError, UsageError) as error:
+        if unknown := re.search(r"unknown field (`.*?`)", str(error)):
+            raise _too_new(unknown[1]) from None
         raise UsageError(f"{what}: {error}") from None
+    if fields.format > _format_for(saved):
+        raise _too_new(f"a feature of format version {fields.format}")
     saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
     return saved, Cursor(fields.seed, fields.epoch, fields.offset)
 
@@ -85,6 +92,17 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     if (saved.names, saved.phases) != (current.names, current.phases):
         _check_mixing(saved, current)
     return Plan(now, _moved_pins(saved, current), saved.phases, current.row_ids_sha256), cursor
+
+
+def _format_for(plan: Plan) -> int:
+    """1 if release 0.1 would resume it rightly."""
+    return 2 if needed_by(plan.settings) else 1
+
+
+def _too_new(part: str) -> MismatchError:
+    return MismatchError(
+        f"cannot resume: the state has {part}, which this release does not know. Upgrade tokenreel."
+    )
 
 
 def _check_mixing(saved: Plan, current: Plan) -> None:

@@ -1,0 +1,24 @@
+"""What a run needs that release 0.1 does not have. Older code must refuse such a run, not guess."""
+
+from typing import Any
+
+from tokenreel.stream.settings import DECLARED, Settings
+from tokenreel.values import plain
+
+# Each setting that has been added since is a feature, of the same name.
+_ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.added]
+
+FEATURES = frozenset(_ADDED_SETTINGS)  # all that this release has
+
+
+def needed_by(settings: Settings) -> frozenset[str]:
+    """The features without which this run's batches would be different."""
+    return frozenset(
+        name for name in _ADDED_SETTINGS if getattr(settings, name) != DECLARED[name].default
+    )
+
+
+def stated(settings: Settings) -> dict[str, Any]:
+    """As plain values, without the added settings that are not used, so that 0.1 can read them."""
+    unused = set(_ADDED_SETTINGS) - needed_by(settings)
+    return {name: value for name, value in plain(settings).items() if name not in unused}

@@ -1,0 +1,172 @@
+"""This release with the real 0.1: clients, servers, datasets and states. See `make test-mixed`."""
+
+import itertools
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tokenreel
+from tests.compat import drive
+from tests.compat.installed import RELEASE_0_1, environment_of, in_history
+from tests.support import Process, Service, content, faulty, make_texts, run, write_jsonl
+
+pytestmark = pytest.mark.mixed
+
+SIDES = "old", "new"
+BASE = {"seq_len": 24, "global_batch_size": 6, "seed": 3, "max_steps": 400}
+AMENDMENT = {
+    "weights": {"prose": 1, "code": 2},
+    "global_batch_size": 12,
+    "skip": [5, 7],
+    "quarantine": [["prose", number] for number in range(0, 40, 3)],
+}
+RUNS = {
+    "plain": {},
+    "masked": {"layout": "bestfit", "shift": True, "document_mask": True, "flatten": True},
+    "bucketed": {"layout": "documents", "bucket_steps": 3, "crop": 4, "rank": 1, "world_size": 3},
+    "scheduled": {
+        "weights": {"prose": 3, "code": 1},
+        "schedule": [{"tokens": 500, "weights": {"code": 1}, "global_batch_size": 12}],
+        "micro_batch_size": 2,
+    },
+    "listed": {"row_ids": [["code", 3], ["prose", 1], ["code", 0]], "epoch_end": "carry"},
+    "followed": {"follow": True, "weights": {"prose": 1, "code": 1}, "block_rows": 5},
+    "amended": {"amend": AMENDMENT, "shuffle": "block", "block_rows": 7},
+}
+
+
+@pytest.fixture(scope="module")
+def old():
+    if not in_history(RELEASE_0_1):
+        pytest.skip("needs a clone with the history of release 0.1")
+    return environment_of(RELEASE_0_1)
+
+
+@pytest.fixture(scope="module")
+def do(old):
+    """Runs a job of drive.py under one release or the other."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with Process(sys.executable, "-P", drive.__file__, env=old, **pipes) as process:
+
+        def do(side, job, **arguments):
+            line = json.dumps({"job": job, **arguments}, default=str)
+            if side == "new":
+                return drive.answer(**json.loads(line))
+            print(line, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        assert do("old", "where").startswith(old["PYTHONPATH"])
+        yield do
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    top = tmp_path_factory.mktemp("inputs")
+    sources = {
+        name: {"inputs": str(write_jsonl(top / f"{name}.jsonl", make_texts(80, name)))}
+        for name in ("prose", "code")
+    }
+    path = top / "recipe.json"
+    fields = {"tokenizer": "bytes", "unit_bytes": 512, "validation": 0.2, "sources": sources}
+    path.write_text(json.dumps(fields))
+    return path
+
+
+@pytest.fixture(scope="module")
+def datasets(do, recipe, tmp_path_factory):
+    """A folder with one dataset that each release built."""
+    root = tmp_path_factory.mktemp("datasets")
+    for side in SIDES:
+        do(side, "build", recipe=recipe, out=root / side)
+    return root
+
+
+@pytest.fixture(scope="module")
+def servers(old, datasets):
+    with Service("serve", datasets, env=old) as theirs, Service("serve", datasets) as ours:
+        yield {"old": theirs.address, "new": ours.address}
+
+
+@pytest.fixture(scope="module")
+def read(do, datasets, servers):
+    def read(client, server, dataset, **arguments):
+        name = dataset if server else datasets / dataset
+        return do(client, "read", dataset=name, server=servers.get(server), **BASE | arguments)
+
+    return read
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_client_server_and_dataset_gives_the_same_run_and_state(read, run):
+    expected = read("old", None, "old", **RUNS[run])
+    assert len(expected["batches"]) == 12
+    for combination in itertools.product(SIDES, (None, *SIDES), SIDES):
+        assert read(*combination, **RUNS[run]) == expected, combination
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_each_resumes_from_the_others_state(read, run):
+    whole = read("old", None, "old", **RUNS[run], steps=24)["batches"]
+    for saver, client, server in itertools.product(SIDES, SIDES, (None, *SIDES)):
+        state = read(saver, None, saver, **RUNS[run])["state"]
+        rest = read(client, server, client, **RUNS[run] | {"amend": None}, state=state)["batches"]
+        done = [batch["cursor"] for batch in whole].index(rest[0]["cursor"])
+        assert done > 6
+        assert rest == whole[done : done + 12], (saver, client, server)
+
+
+def test_a_run_goes_on_from_an_old_replica_to_a_new_one(old, datasets, servers):
+    options = {"seq_len": 128, "global_batch_size": 4096, "epoch_end": "carry", "max_steps": 60}
+    with Service("serve", datasets, env=old) as first:
+        replicas = [first.address, servers["new"]]
+        total = 0
+        for batch in tokenreel.Loader("old", server=replicas, **options).forever():
+            first.kill()
+            total += batch.digest
+    assert total % 2**64 == tokenreel.Loader(datasets / "old", **options).digest(range(60))
+
+
+def test_each_finds_the_others_dataset_already_built(do, recipe, datasets):
+    for side, other in (SIDES, SIDES[::-1]):
+        before = content(datasets / other)
+        assert "is up to date" in do(side, "build", recipe=recipe, out=datasets / other)
+        assert content(datasets / other) == before
+
+
+@pytest.mark.parametrize("beginner", SIDES)
+def test_each_finishes_a_build_that_the_other_began(old, recipe, datasets, tmp_path, beginner):
+    """A follower of the first carries on, so the build's id is the same too."""
+    command = "build", "--recipe", recipe, "--out", tmp_path / "out"
+    first, second = (old, os.environ) if beginner == "old" else (os.environ, old)
+    with faulty(tmp_path / "out", "kill", "link:6", *command, env=first) as process:
+        assert process.wait() < 0
+    following = BASE | RUNS["followed"]
+    state = tokenreel.Loader(tmp_path / "out", **following).state_dict()
+    run(*command, env=second)
+    expected = drive.read(datasets / "old", **following)
+    assert drive.read(tmp_path / "out", **following, state=state) == expected
+
+
+@pytest.mark.parametrize("client", SIDES)
+def test_each_hands_a_build_to_the_others_builder(old, recipe, datasets, tmp_path, client):
+    ours, theirs = (old, os.environ) if client == "old" else (os.environ, old)
+    with Service("builder", tmp_path, "--allow", recipe.parent, env=theirs) as builder:
+        run("build", "--recipe", recipe, "--out", "made", "--builder", builder.address, env=ours)
+    made, expected = (tokenreel.open_dataset(p).info for p in (tmp_path / "made", datasets / "old"))
+    assert made == expected
+
+
+def test_values_that_0_1_pickled_into_a_checkpoint_still_load(old, datasets):
+    script = """import pickle, sys, tokenreel
+loader = tokenreel.Loader(sys.argv[1], seq_len=8, global_batch_size=2, schedule=eval(sys.argv[2]))
+sys.stdout.buffer.write(pickle.dumps([loader.settings, loader.cursor, loader.info]))"""
+    schedule = [{"step": 3, "global_batch_size": 4}]
+    command = sys.executable, "-c", script, datasets / "old", repr(schedule)
+    loaded = pickle.loads(subprocess.check_output(command, env=old, cwd=Path(__file__).parent))
+    loader = tokenreel.Loader(datasets / "old", seq_len=8, global_batch_size=2, schedule=schedule)
+    assert loaded == [loader.settings, loader.cursor, loader.info]
