@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 
-.PHONY: demo test test-install test-frameworks test-s3 test-compose chaos check format stubs bench
+.PHONY: demo test test-all test-mixed test-install test-frameworks test-s3 test-compose chaos check format stubs bench
 
 demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZER= use your own
 	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
@@ -10,12 +10,18 @@ demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZE
 test: .venv/installed
 	$(BIN)/pytest -n auto --maxprocesses 4
 
+test-all: check test test-mixed test-frameworks test-install test-s3 test-compose chaos
+
+test-mixed: .venv/installed  ## with release 0.1, installed from the history
+	$(BIN)/pytest -m mixed tests/compat
+
 test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported libraries
 	$(BIN)/pytest -m install
 
 test-frameworks: .venv-frameworks/installed  ## Trainer, accelerate, Lightning; old tokenizers and gRPC
-	.venv-frameworks/bin/pytest -m "frameworks or not frameworks" tests/trainer/test_frameworks.py \
-		tests/builder/test_tokenizers.py tests/dataserver/test_service.py tests/trainer/test_remote.py
+	.venv-frameworks/bin/pytest -n 2 -m "frameworks or not frameworks" tests/trainer/test_frameworks.py \
+		tests/builder/test_tokenizers.py tests/dataserver/test_service.py tests/dataserver/test_versions.py \
+		tests/trainer/test_remote.py
 
 test-s3: .venv/installed  ## needs SeaweedFS's weed
 	$(BIN)/pytest -m s3

@@ -1,8 +1,8 @@
 """Checks on what a program passes to a loader."""
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -12,8 +12,9 @@ from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.locate import Location
 from tokenreel.stream.plan.plan import Steps
 from tokenreel.trainer.position import Position
-from tokenreel.values import convert
+from tokenreel.values import Value, check_text, convert
 
+V = TypeVar("V", bound=Value)
 DocumentName = Document | Location | tuple[str, int]
 
 
@@ -31,8 +32,15 @@ def amendment(
         "skip": as_steps("skip", skip),
         "quarantine": list(map(as_reference, _several(quarantine))),
     }
-    change = convert(fields, Amendment, "amend")
+    change = query(fields, Amendment, "amend")
     return replace(change, quarantine=tuple(sorted(set(change.quarantine))))
+
+
+def query(fields: Mapping[str, Any], kind: type[V], call: str) -> V:
+    """A call's arguments, checked here so that no backend can take them differently."""
+    value = convert(fields, kind, call)
+    check_text(value, call)
+    return value
 
 
 def whole(name: str, value: Any, least: int = 0) -> int | None:

@@ -27,7 +27,14 @@ from tokenreel.stream.plan.state import (
     restore_state,
 )
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
-from tokenreel.trainer.arguments import DocumentName, amendment, as_reference, as_steps, whole
+from tokenreel.trainer.arguments import (
+    DocumentName,
+    amendment,
+    as_reference,
+    as_steps,
+    query,
+    whole,
+)
 from tokenreel.trainer.backends.base import Backend
 from tokenreel.trainer.backends.embedded import Embedded
 from tokenreel.trainer.batch import Batch, Batches
@@ -39,7 +46,7 @@ from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks, misuse
 from tokenreel.trainer.saved import find_state
 from tokenreel.trainer.summary import log_summary
-from tokenreel.values import Value, convert, plain
+from tokenreel.values import Value, plain
 from tokenreel.wire.security import Security, Tls
 from tokenreel.wording import file_name
 
@@ -87,7 +94,7 @@ class Loader:
             raise UsageError(f"dataset is {dataset!r}. Give a folder, or a name on a server.")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above zero.")
-        placement = converter(device)
+        convert = converter(device)
         self._pace = Pace(share, whole("micro_batch_size", micro_batch_size, 1))
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
             share.check_readable(asked, batch_sizes(asked)[-1], self._pace.micro_batch_size)
@@ -111,7 +118,7 @@ class Loader:
 
             security = Security.find(token, tls)
             backend = Remote(os.fspath(dataset), server, security, share.rank, timeout)
-        self._prefetcher = Prefetcher(backend, self._pace, placement, timeout)
+        self._prefetcher = Prefetcher(backend, self._pace, convert, timeout)
         self._finalizer = weakref.finalize(self, self._prefetcher.close)
         self._agreement = Agreement(self._ranks, timeout, own_pins=asked.allow_unfinished)
         plan = basis_for(asked, saved)
@@ -286,10 +293,10 @@ class Loader:
     def explain(self, step: int, *, world_size: int | None = None) -> Explanation:
         """Any step's rows over all ranks, with their documents' origins and text."""
         fields = {"step": step, "world_size": self._world_size(world_size)}
-        query = convert(fields, StepQuery, "explain")
-        found: Explanation = self._ask(query)
+        first = query(fields, StepQuery, "explain")
+        found: Explanation = self._ask(first)
         while len(found.rows) < found.step_rows:
-            more: Explanation = self._ask(replace(query, first_row=len(found.rows)))
+            more: Explanation = self._ask(replace(first, first_row=len(found.rows)))
             found = replace(found, rows=found.rows + more.rows)
         return found
 
@@ -318,7 +325,7 @@ class Loader:
             "step": self.step,
             "world_size": self._world_size(world_size),
         }
-        return list(self._ask(convert(fields, DocumentQuery, "locate")).locations)
+        return list(self._ask(query(fields, DocumentQuery, "locate")).locations)
 
     def digest(self, steps: range) -> int:
         """The sum of `batch.digest` over these steps and all ranks, modulo 2**64."""
@@ -356,8 +363,8 @@ class Loader:
     def _backend(self) -> Backend:
         return self._prefetcher.backend
 
-    def _ask(self, query: Value) -> Any:
-        return self._backend.ask(self._position.plan, query)
+    def _ask(self, question: Value) -> Any:
+        return self._backend.ask(self._position.plan, question)
 
     def _world_size(self, asked: int | None) -> int:
         return whole("world_size", asked, 1) or self._ranks.share.world_size

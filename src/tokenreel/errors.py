@@ -34,7 +34,7 @@ class AccessError(TokenreelError):
 
 
 class UnavailableError(TokenreelError):
-    """A server cannot be reached, or the rows asked for are not built yet."""
+    """A server or a rank cannot be reached, or the rows asked for are not built yet."""
 
 
 ERRORS = {kind.__name__: kind for kind in TokenreelError.__subclasses__()}

@@ -41,6 +41,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
+def check_text(value: object, what: str) -> None:
+    """Refuse a value with a string that could be neither saved nor sent."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{what}: {error.object!r} is not valid text. Use UTF-8.") from None
+
+
 def check_name(name: str, what: str) -> None:
     """Names become folder names, so they are kept to a portable set."""
     if not NAME.fullmatch(name):

@@ -1,6 +1,7 @@
 """Whatever a request, a manifest or an index holds, the answer is a result or a clean error."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import shutil
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenreel
-from tests.support import Service, build, make_texts, write_jsonl
+from tests.support import EOS, Service, build, make_texts, plainly, write_jsonl
 from tokenreel import Loader, TokenreelError
 from tokenreel.store.verify import verify
 from tokenreel.v1 import builder_pb2 as builder_pb
@@ -179,29 +180,71 @@ def small(tmp_path_factory):
     return top
 
 
-def use_in_every_way(small, change):
+RUNS = [
+    {"layout": layout, "seq_len": 8, "global_batch_size": 999, "document_mask": True}
+    for layout in ("packed", "documents", "bestfit")
+]
+
+
+def or_refused(work, *arguments, **options):
+    try:
+        return work(*arguments, **options)
+    except TokenreelError:
+        return None
+
+
+def epoch_of(dataset, **options):
+    with Loader(dataset, **options, device="numpy") as loader:
+        return plainly(loader)
+
+
+def documents_of(path):
+    dataset = tokenreel.open_dataset(path)
+    assert len(list(dataset.origins())) == dataset.info.sources["default"]["train"].documents
+    return [document.tolist() for document in dataset.documents()]
+
+
+@functools.cache
+def originally(small):
+    """For each of the runs: a state from before any damage, and its batches."""
+    original = small / "original"
+    return [(Loader(original, **run).state_dict(), epoch_of(original, **run)) for run in RUNS]
+
+
+def use_in_every_way(small, change, other_data=False):
+    """It is refused, or reads as it did. With `other_data`, it may be a sound but other dataset."""
     shutil.rmtree(small / "copy", ignore_errors=True)
     copy = shutil.copytree(small / "original", small / "copy")
     [record] = (copy / "manifest").iterdir()
     manifest = json.loads(record.read_text())
     change(copy, manifest)
     record.write_text(json.dumps(manifest))
-    with contextlib.suppress(TokenreelError):
-        verify(copy)
-    with contextlib.suppress(TokenreelError):
-        dataset = tokenreel.open_dataset(copy)
-        assert sum(map(len, dataset.documents())) == dataset.info.tokens
-        list(dataset.origins())
-    for layout in ("packed", "documents", "bestfit"):
-        options = {"seq_len": 8, "global_batch_size": 999, "document_mask": True, "device": "numpy"}
-        with contextlib.suppress(TokenreelError), Loader(copy, layout=layout, **options) as loader:
-            assert len(list(loader)) == 1
+    or_refused(verify, copy)
+    documents = or_refused(documents_of, copy)
+    assert other_data or documents in (None, documents_of(small / "original"))
+    for run, (state, batches) in zip(RUNS, originally(small), strict=True):
+        assert or_refused(epoch_of, copy, state=state) in (None, batches)
+        # The default of `pad_id` is the manifest's `eos_id`, which nothing but `verify` checks.
+        anew = or_refused(epoch_of, copy, **run, pad_id=EOS)
+        assert other_data or anew in (None, batches)
 
 
 @settings(max_examples=400)
 @given(data=st.data())
 def test_manifests(small, data):
     use_in_every_way(small, lambda _, manifest: mutate_json(data.draw, manifest))
+
+
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("part", ["a shard", "the count of shards"])
+def test_a_manifest_that_has_lost_a_shard(small, place, part):
+    def change(_, manifest):
+        if part == "a shard":
+            del manifest["sources"]["default"]["splits"]["train"][place]
+        else:
+            manifest["builds"][0]["ends"]["default"]["train"]["shards"] = place
+
+    use_in_every_way(small, change)
 
 
 @settings(max_examples=100)
@@ -218,7 +261,7 @@ def test_document_ends(small, place, end, rehash):
         ends.tofile(copy / file["path"])
         file["sha256"] = hashlib.sha256(ends).hexdigest() if rehash else file["sha256"]
 
-    use_in_every_way(small, change)
+    use_in_every_way(small, change, other_data=rehash)
 
 
 def test_bytes_that_are_no_request(server):

@@ -153,7 +153,7 @@ def test_a_refused_change_alters_nothing(mix, server, remote):
     assert plainly(take(loader, 5)) == plainly(take(untouched, 5))
     for changes, kind, message in (
         ({}, UsageError, "nothing to change"),
-        ({"weights": {}}, UsageError, "above zero|nothing to change"),
+        ({"weights": {}}, UsageError, "above zero"),
         ({"weights": {"prse": 1}}, NotFoundError, "Did you mean 'prose'"),
         ({"weights": {"prose": -1}}, UsageError, "finite number"),
         ({"weights": {"x": 1}, "sources": {"x": "code"}}, UsageError, "would repeat its rows"),

@@ -11,12 +11,13 @@ from tokenreel.store.tracked import Trust
 
 
 class Catalog:
-    """By default a name is a path, from the working folder at the time the catalog was made."""
+    """Opens datasets by name. Without `locate`, that is a path from the present working folder."""
 
     def __init__(
         self, locate: Callable[[str], Path] | None = None, trust: Trust | None = None
     ) -> None:
         base = Path() if locate else Path.cwd()
+        self._by_path = not locate
         self._locate = locate or (lambda name: base / os.path.expanduser(name))
         self._trust = trust or Trust()
         self._snapshots: dict[Path, Snapshot] = {}
@@ -28,6 +29,13 @@ class Catalog:
             if not os.path.isdir(root / "manifest"):
                 self._snapshots.pop(root, None)
                 cached_mapping.cache_clear()
+
+    def beside(self, dataset: str, other: str) -> str:
+        """The name that `other` would have if its folder were next to that of `dataset`."""
+        last = Path(other).name
+        if not self._by_path:
+            return last
+        return str(Path(os.path.abspath(self._locate(dataset))).parent / last)
 
     def open(self, name: str) -> Snapshot:
         """The dataset as it is now. When nothing has changed, this costs two system calls."""

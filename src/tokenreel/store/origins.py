@@ -22,6 +22,8 @@ _FIRST = re.compile(rb'\{"first":(\d+)')
 
 
 class Origin(NamedTuple):
+    """The record that a document was made from."""
+
     input: str
     line: int  # or row, counted from 1
     id: str | None

@@ -22,6 +22,8 @@ from tokenreel.wording import suggest
 
 
 class SplitInfo(Value, frozen=True):
+    """The size of one split of a source."""
+
     documents: int = 0
     tokens: int = 0
     shards: int = 0
@@ -50,6 +52,8 @@ class Info(Value, frozen=True, kw_only=True):
 
 
 class SplitData(NamedTuple):
+    """One split of a source."""
+
     array: TokenArray
     digests: Sequence[str]  # digests[k] pins the tokens and boundaries of the first k shards
 
@@ -58,7 +62,10 @@ _ON_SIGHT = Trust()
 
 
 class Snapshot:
-    """Opening checks every file's size. Files that `previous` knows keep their history."""
+    """A dataset's manifest and files, as they were at one moment.
+
+    Opening checks every file's size. Files that `previous` knows keep their history.
+    """
 
     def __init__(
         self, root: Path, head: Head, trust: Trust = _ON_SIGHT, previous: "Snapshot | None" = None
@@ -81,6 +88,7 @@ class Snapshot:
             for name, source in self.manifest.sources.items()
             for split, shards in source.splits.items()
         }
+        self._check_extents()
         if self._earlier:  # a rebuild deleted them, and a mapping would keep their disk space
             cached_mapping.cache_clear()
             self._earlier = {}
@@ -98,8 +106,7 @@ class Snapshot:
         if source not in self.manifest.sources:
             hint = suggest(source, self.manifest.sources)
             raise NotFoundError(f"dataset {self.root.name!r} has no source {source!r}. {hint}")
-        if split not in SPLITS:
-            raise NotFoundError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
+        check_split(split)
         return self._splits.get((source, split), self._empty)
 
     def tokenizer_json(self) -> bytes:
@@ -133,6 +140,18 @@ class Snapshot:
             weights=manifest.builds[-1].weights,
             sources=sources,
         )
+
+    def _check_extents(self) -> None:
+        """Each build recorded how far it took its sources, so a shard cannot go missing unseen."""
+        for build in self.manifest.builds:
+            for source, extents in build.ends.items():
+                for split, extent in extents.items():
+                    starts = self._splits.get((source, split), self._empty).array.token_starts
+                    if extent.shards >= len(starts) or starts[extent.shards] != extent.tokens:
+                        raise DataError(
+                            f"the manifest of {self.root} is damaged: the {split} shards of "
+                            f"{source!r} are not those that its build made. {REPAIR}"
+                        )
 
     def _extended(self, known: SplitData, shards: Sequence[Shard]) -> SplitData:
         new = shards[len(known.array.shards) :]
@@ -178,6 +197,11 @@ class Snapshot:
         trust = self._hashing if hash_first else self._trust
         known = self._earlier.pop((path, offset, file.sha256), None)
         return known or TrackedFile(self.root, file, trust)
+
+
+def check_split(split: str) -> None:
+    if split not in SPLITS:
+        raise NotFoundError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
 
 
 def _sha256(text: str) -> str:

@@ -21,6 +21,7 @@ from tokenreel.stream.settings import (
     MAX_SOURCES,
     MAX_WEIGHTS,
     BatchSize,
+    check_weights,
 )
 from tokenreel.values import Value
 
@@ -35,6 +36,10 @@ class Amendment(Value, frozen=True, kw_only=True):
     global_batch_size: BatchSize | None = None
     skip: Steps | None = None
     quarantine: tuple[DocumentRef, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.weights is not None:  # here, since a message cannot tell no weights from none given
+            check_weights(self.weights)
 
     @property
     def remixes(self) -> bool:

@@ -11,6 +11,7 @@ from tokenreel.memo import Memo
 from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.plan.homes import find_homes
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import Pinned, check_pinned, find_pinned, index_together, too_small
@@ -94,7 +95,7 @@ class Binder:
 
     def _bind(self, dataset: str, plan: Plan) -> BoundPlan:
         settings = plan.settings
-        homes = {"": dataset} | {pin.dataset: pin.dataset for pin in plan.pins if pin.dataset}
+        homes = find_homes(self.catalog, dataset, plan)
         snapshots = {name: self.catalog.open(home) for name, home in homes.items()}
         index_together(snapshots, plan.pins, settings)
         sources = [find_pinned(snapshots[pin.dataset], pin, settings) for pin in plan.pins]

@@ -45,7 +45,8 @@ class GrowingOrdering(Ordering):
         steps = timeline.step_from(min(self._final_rows() + 1, known_rows)) - 1
         if settings.epoch_end == "drop":  # the epoch must be known to have one more whole step
             steps = min(steps, timeline.step_from(known_rows + 1) - 2)
-        steps = max(steps, 0)
+        # A run's last step comes only once it is known to be that, so all ranks hear it together.
+        steps = max(min(steps, timeline.steps - 1), 0)
         if not settings.bucket_steps or not steps:
             return steps
         since = max(step for step in self.phase_steps if step <= steps)

@@ -66,6 +66,10 @@ def check_settings(settings: Settings) -> None:
         all(0 <= (row if isinstance(row, int) else row[1]) < MAX_POSITION for row in rows),
         "`row_ids` has an id that no row can have. Leave out the -1 of filler rows.",
     )
+    require(
+        all(isinstance(row, int) or row[0] for row in rows),
+        "`row_ids` has a pair with no source. Name the source, or list plain ids.",
+    )
     mixed = settings.weights or settings.temperature or scheduled_weights(settings)
     limited = settings.max_passes or settings.on_exhausted != "repeat" or settings.max_rows
     reordered = settings.shuffle not in (None, "none") or settings.bucket_steps

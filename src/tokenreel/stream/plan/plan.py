@@ -34,7 +34,7 @@ class Steps(Value, frozen=True):
 class DocumentRef(Value, frozen=True, order=True):
     """The name of one document of a run."""
 
-    source: str  # its name in the run
+    source: str = ""  # its name in the run
     number: Count = 0  # in that source's split, from 0
 
 

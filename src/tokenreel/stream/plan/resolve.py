@@ -14,6 +14,7 @@ from tokenreel.store.catalog import Catalog
 from tokenreel.store.manifest import Build
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.plan import following, listed
+from tokenreel.stream.plan.homes import open_other
 from tokenreel.stream.plan.ordering import make_timeline, subset_sizes
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
@@ -39,7 +40,7 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
     snapshots = {"": main}
     for blank in blanks:
         if blank.dataset not in snapshots:
-            snapshots[blank.dataset] = catalog.open(blank.dataset)
+            snapshots[blank.dataset] = open_other(catalog, blank)
             check_same_tokenizer(main, snapshots[blank.dataset])
     require(
         len(blanks) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenreel.errors import UsageError, require
 from tokenreel.parsing import read_mapping
+from tokenreel.store.snapshot import check_split
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan import following, listed
 from tokenreel.stream.plan.sources import named_sources
@@ -19,7 +20,7 @@ from tokenreel.stream.settings import (
     batch_sizes,
     check_weights,
 )
-from tokenreel.values import convert, plain
+from tokenreel.values import check_text, convert, plain
 from tokenreel.wording import suggest
 
 
@@ -43,6 +44,7 @@ def make_settings(
             hint = suggest(str(value), setting.choices)
             raise UsageError(f"{what}: {name} cannot be {value!r}. {hint}")
     settings = convert(fields, Settings, what)
+    check_text(settings, what)
     check_settings(settings)
     return settings
 
@@ -50,6 +52,7 @@ def make_settings(
 def check_settings(settings: Settings) -> None:
     """Refuse settings that do not combine, with the reason."""
     require(settings.seed < 2**64, "the seed must be below 2**64.")
+    check_split(settings.split)
     _check_mixing(settings)
     LAYOUTS[settings.layout].check(settings)
     require(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.errors import MismatchError, UsageError
+from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan.features import needed_by, stated
 from tokenreel.stream.plan.listed import list_hash, with_list_hashed
@@ -57,7 +57,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     try:
         saved = msgspec.json.decode(fields.plan, type=Plan)
         check_settings(saved.settings)
-    except (msgspec.DecodeError, UsageError) as error:
+    except (msgspec.DecodeError, TokenreelError) as error:
         if unknown := re.search(r"unknown field (`.*?`)", str(error)):
             raise _too_new(unknown[1]) from None
         raise UsageError(f"{what}: {error}") from None
