@@ -15,7 +15,7 @@ from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import Folder, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
-from tokenreel.store.tracked import Trust
+from tokenreel.store.tracked import FilePolicy
 from tokenreel.wording import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took
@@ -31,10 +31,12 @@ class Mirror:
     ) -> None:
         self._local, self._bucket, self._note = Folder(root), bucket, note
         self._place = open_place(where) if (where := bucket or store) else None
-        self.trust = Trust()
+        self.policy = FilePolicy()
         if bucket:  # the driver opens the dataset for its counts, and reads no shard
             unused = Cache(root, 0)
-            self.trust = Trust(elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file))
+            self.policy = FilePolicy(
+                elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file)
+            )
 
     def restore(self, differences: Callable[[Path, Manifest], list[str]]) -> None:
         """`differences` sees a stored dataset's manifest and receipts, before any shard comes."""

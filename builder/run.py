@@ -125,7 +125,7 @@ class _Run:
                 break
             self._overtaken = True
         self._mirror.finish()
-        return make_report(Snapshot.open(self._root, self._mirror.trust), self._recipe, cached)
+        return make_report(Snapshot.open(self._root, self._mirror.policy), self._recipe, cached)
 
     def _stored_differences(self, root: Path, stored: Manifest) -> list[str]:
         if stored.imported:
@@ -174,7 +174,7 @@ class _Run:
             self._force = False  # that was the rebuild
         if self._force:
             return head.number, None
-        Snapshot(self._root, head, self._mirror.trust)  # checks sizes
+        Snapshot(self._root, head, self._mirror.policy)  # checks sizes
         return head.number, manifest
 
     def _refuse_unless_forced(self, problem: str) -> None:

@@ -21,7 +21,7 @@ from tokenreel.wire.versions import understood
 _BOUND_ENTRIES = 1_500_000
 _MESSAGE_BYTES = 20 * 2**20
 _SMALL_PLAN_BYTES = 2**18  # what the smallest counts as
-_SORTED_ROWS = 2**23
+_SHARED_ITEMS = 2**23
 
 
 class StreamRequest(NamedTuple):
@@ -43,13 +43,13 @@ class Plans:
     """A server's cache of plans. No result depends on what it holds."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.binder = Binder(catalog, _BOUND_ENTRIES, _SORTED_ROWS)
+        self.binder = Binder(catalog, _BOUND_ENTRIES, _SHARED_ITEMS)
         self._read: Memo[Plan] = Memo(_MESSAGE_BYTES)
 
     def read(self, data: bytes) -> Plan:
         """The plan in a serialized message."""
         key = hashlib.sha256(data).digest()
-        return self._read.get(key, lambda: _parsed(data), weight=_SMALL_PLAN_BYTES + len(data))
+        return self._read.get(key, lambda: _parsed(data), lambda _: _SMALL_PLAN_BYTES + len(data))
 
     def of(self, request: Any) -> Plan:
         """A request's plan, or that of a new run with its settings."""

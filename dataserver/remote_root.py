@@ -12,7 +12,7 @@ from tokenreel.store.manifest import File
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import mirror_records
-from tokenreel.store.tracked import Trust
+from tokenreel.store.tracked import FilePolicy
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.thrashing import thrashing
 from tokenreel.values import NAME, check_name
@@ -39,7 +39,7 @@ class RemoteRoot:
         self._manifests = folder.absolute() / hashlib.sha256(self._top.encode()).hexdigest()[:16]
         self._manifests.mkdir(parents=True, exist_ok=True)
         self._seen: dict[str, tuple[float, object]] = {}
-        self.trust = Trust(elsewhere=self._file)
+        self.policy = FilePolicy(elsewhere=self._file)
 
     def names(self) -> list[str]:
         found = [self._only] if self._only else Bucket(self._top).folders()

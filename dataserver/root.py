@@ -6,16 +6,18 @@ from pathlib import Path
 
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.records import record_numbers
-from tokenreel.store.tracked import Trust
+from tokenreel.store.tracked import FilePolicy
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.values import NAME, check_name
 from tokenreel.wording import suggest
 
 
 class Root:
+    """A local folder, each of whose subfolders may be a dataset."""
+
     def __init__(self, path: Path, allowed: Sequence[Path], hash_first: bool) -> None:
         self.path = path.resolve()
-        self.trust = Trust((self.path, *(folder.resolve() for folder in allowed)), hash_first)
+        self.policy = FilePolicy((self.path, *(folder.resolve() for folder in allowed)), hash_first)
         if not self.path.is_dir():
             raise NotFoundError(f"there is no folder {path}. Name the one that holds the datasets.")
         if record_numbers(self.path):

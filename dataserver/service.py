@@ -31,10 +31,10 @@ from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.batches import encode_block
-from tokenreel.wire.board import Board
 from tokenreel.wire.guard import Call
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
+from tokenreel.wire.worker_stats import WorkerStats
 
 # A message has a large fixed cost, but each stream holds a few, so streams share a budget. The
 # usual size is for clients that have gRPC's default limit.
@@ -55,18 +55,18 @@ class DataService:
     name = pb.DESCRIPTOR.services_by_name["DataService"].full_name
     parsers = {"StreamBatches": StreamRequest.parse}
 
-    def __init__(self, root: Root | RemoteRoot, max_streams: int, board: Board) -> None:
+    def __init__(self, root: Root | RemoteRoot, max_streams: int, workers: WorkerStats) -> None:
         keep_freed_memory()
         self._root = root
-        self._board = board
+        self._workers = workers
         self._streams = Streams(max_streams)
-        self._catalog = Catalog(root.locate, root.trust)
+        self._catalog = Catalog(root.locate, root.policy)
         self._plans = Plans(self._catalog)
         self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
             lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
         )
         self._loop: asyncio.AbstractEventLoop | None = None
-        metrics.inherit(board.left_behind().get("metrics", []))
+        metrics.inherit(workers.left_behind().get("metrics", []))
 
     def register(self, server: Any) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STARTING_THREADS))
@@ -76,8 +76,8 @@ class DataService:
 
     async def background(self) -> None:
         for beat in itertools.count(1):
-            if self._board.shared:
-                self._board.post(self._streams.described() | {"metrics": metrics.samples()})
+            if self._workers.shared:
+                self._workers.post(self._streams.described() | {"metrics": metrics.samples()})
             if beat % 20 == 0:
                 await asyncio.to_thread(self._catalog.forget_deleted)
             await asyncio.sleep(0.5)
@@ -97,7 +97,7 @@ class DataService:
         return pages.Pages(self._root, self._plans, live)
 
     def metrics(self) -> Iterable[Metric]:
-        yield from metrics.added_up(post["metrics"] for post in self._board.others())
+        yield from metrics.added_up(post["metrics"] for post in self._workers.others())
         rows = []
         for name in self._root.names():
             with contextlib.suppress(TokenreelError):
@@ -144,7 +144,7 @@ class DataService:
         check_name(fields.dataset, "dataset")
         with self._streams.slot():
             plan = await asyncio.to_thread(self._plans.read, request.plan)
-            await call.open_reply(needed_by(plan.settings))
+            await call.open_reply(needed_by(plan))
             cursor, share = start_of(fields, plan.settings.seed)
             wanted = Request(fields.dataset, plan, cursor, share, _max_steps(fields))
             items = stream(self._plans.binder, wanted, lambda: self._message_bytes(fields))
@@ -190,7 +190,7 @@ class DataService:
     async def _answer(self, request: Any, call: Call) -> Any:
         return await asyncio.to_thread(answer, self._plans, request)
 
-    AmendPlan = ExplainStep = LocateDocument = DigestSteps = _answer
+    AmendPlan = ExplainStep = LocateDocument = DigestSteps = CountTargets = _answer
 
     async def ListRows(self, request: pb.ListRowsRequest, call: Call) -> None:
         with self._streams.slot():
@@ -207,7 +207,7 @@ class DataService:
 
     async def _live(self) -> tuple[list[pb.Stream], dict[str, bytes]]:
         """The streams of all workers, and the plan of each run."""
-        posts = [self._streams.described(), *await asyncio.to_thread(self._board.others)]
+        posts = [self._streams.described(), *await asyncio.to_thread(self._workers.others)]
         streams = [pb.Stream.FromString(stream) for post in posts for stream in post["streams"]]
         return streams, {run: plan for post in posts for run, plan in post["plans"].items()}
 

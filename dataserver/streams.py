@@ -74,7 +74,8 @@ class Streams:
     """Use it from the event loop alone."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._taken = most, 0
+        self._most = most
+        self._taken = 0
         self._meters: set[Meter] = set()
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ os.environ.update(
     GRPC_VERBOSITY="NONE",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
+    JAX_PLATFORMS="cpu",  # or it would look for a TPU, by asking for cloud metadata
 )
 for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
     os.environ.pop(name, None)

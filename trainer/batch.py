@@ -1,20 +1,19 @@
-"""A batch, and how a block of rows becomes batches."""
+"""A batch, as the training loop gets it."""
 
-from typing import Any
+import functools
+import sys
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, starts_of
+from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.inspect.digest import digest_rows
-from tokenreel.stream.layouts import LAYOUTS
-from tokenreel.stream.plan.ordering import Ordering
-from tokenreel.stream.read.block import RowBlock, stretches_in
-from tokenreel.stream.read.collate import Collator
-from tokenreel.stream.read.widen import widen
-from tokenreel.trainer.devices import Convert
-from tokenreel.trainer.pace import Pace
+from tokenreel.stream.read.widen import boundaries
+
+B = TypeVar("B", bound="Batch")
 
 
 class Batch(dict[str, Any]):
@@ -30,7 +29,8 @@ class Batch(dict[str, Any]):
     step: int
     cursor: Cursor  # where the step starts
     ends_step: bool  # this is the step's last micro-batch
-    loss_tokens: int  # how many targets count towards the loss
+    loss_tokens: int  # how many of its own targets count towards the loss
+    loss_scale: float  # from `steps()` or an adapter: what to multiply its summed loss by
     sources: list[str | None]  # (rows,)
     row_ids: Ints  # (rows,)
     lengths: Ints  # (rows,) real tokens; with `shift`, that includes the last target
@@ -39,80 +39,59 @@ class Batch(dict[str, Any]):
     window_starts: Ints | None = None  # (rows,) where the window starts in that document
     crop_offsets: Ints | None = None  # (rows,) the tokens that `crop` took from its front
     _hashed: tuple[NDArray[Any], Ints, Ints]  # its real rows, as `digest_rows` takes them
+    _segments: Ints | None = None  # (segments,) with `document_mask`: their lengths
 
     @property
     def digest(self) -> int:
         """A hash of its step and tokens. Add those of many, modulo 2**64, for `Loader.digest`."""
         return digest_rows(self.step, *self._hashed)
 
+    def flattened(self) -> Self:
+        """The same batch as one row, with its documents' boundaries in every form that models take.
 
-class Batches:
-    """The batches of one block, laid out and ready to be made one at a time."""
+        It adds int32 `seq_idx` of shape (1, tokens), `cu_seq_lens_q` and `cu_seq_lens_k` of shape
+        (documents + 1,), and `max_length_q` and `max_length_k`. Padding counts as a document.
+        """
+        segments = self._segments
+        if segments is None:
+            raise UsageError("flattened() needs a loader with document_mask=True.")
+        inputs = {key: v.reshape(1, -1) for key, v in self.items() if getattr(v, "ndim", 0) == 2}
+        edges = starts_of(segments).astype(np.int32)
+        numbers = np.repeat(np.arange(len(segments), dtype=np.int32), segments)[None]
+        like = functools.partial(_like, self["input_ids"])
+        inputs |= boundaries(like(edges), like(edges.copy()), int(segments.max()))
+        return with_attributes(type(self)(inputs, seq_idx=like(numbers)), self)
 
-    def __init__(
-        self, block: RowBlock, ordering: Ordering, pace: Pace, convert: Convert | None
-    ) -> None:
-        steps, rows, tokens, pins = block
-        batch_size = ordering.timeline.batch_size(steps.first)
-        self.steps = range(steps.first, steps.first + len(steps.rows))
-        self.cursors = steps.cursors  # (steps + 1,)
-        self.per_step = pace.micro_batches(batch_size)
-        self.nbytes = tokens.ids.nbytes
-        self.final_pins = () if any(pin.growing for pin in pins) else pins
-        edges = _batch_edges(steps.rows, pace.batch_rows(batch_size), self.per_step)
-        self._settings = ordering.plan.settings
-        self._convert = convert
-        self._collator = Collator(block, edges, self._settings)
-        self._rows = rows
-        self._row_edges = edges.tolist()
-        self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
-        self._tokens = tokens
-        self._single_documents = LAYOUTS[self._settings.layout].single_documents
 
-    def make(self, step: int, place: int) -> Batch:
-        """One of a step's micro-batches."""
-        index = step - self.steps.start
-        number = index * self.per_step + place
-        collator = self._collator
-        batch = Batch(widen(collator.narrow(number), self._settings))
-        if convert := self._convert:
-            for key, value in batch.items():
-                batch[key] = value if type(value) is int else convert(value)
-        rows = self._rows
-        first, stop = self._row_edges[number : number + 2]
-        low, high = collator.token_edges[number : number + 2]
-        own = slice(first, stop)
-        lengths = rows.lengths[own]
-        quarantined = stretches_in(self._tokens.quarantined, low, high)
-        filler = first == stop
-        batch.__dict__ = {  # one assignment is quicker than eight
-            "step": step,
-            "cursor": self.cursors[index],
-            "ends_step": place + 1 == self.per_step,
-            "loss_tokens": collator.loss_tokens[number],
-            "sources": [None] if filler else self._names[own],
-            "row_ids": np.array([-1]) if filler else rows.ids[own],
-            "lengths": np.array([0]) if filler else lengths,
-            "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
-        }
-        if self._single_documents:
-            batch.documents = np.array([-1]) if filler else rows.documents[own]
-            batch.window_starts = np.array([0]) if filler else rows.window_starts[own]
-            batch.crop_offsets = np.array([0]) if filler else rows.crop_offsets[own]
-        return batch
-
-    def cursor_after(self, step: int) -> Cursor:
-        return self.cursors[step - self.steps.start + 1]
+def with_attributes(new: B, old: Batch) -> B:
+    """A new batch, given the attributes of another."""
+    new.__dict__ = dict(old.__dict__)
+    return new
 
 
 def moved(batch: Batch, device: Any) -> Batch:
-    """The same batch, attributes and all, with its tensors on a device."""
-    batch.update({k: v.to(device, non_blocking=True) for k, v in batch.items() if hasattr(v, "to")})
+    """The same batch, attributes and all, with its tensors on a torch device."""
+    # Elsewhere, as on Apple's MPS, a copy that is not waited for may deliver garbage.
+    to_cuda = sys.modules["torch"].device(device).type == "cuda"
+    for key, value in batch.items():
+        if hasattr(value, "to"):
+            batch[key] = value.to(device, non_blocking=to_cuda)
     return batch
 
 
-def _batch_edges(step_rows: Ints, batch_rows: int, per_step: int) -> Ints:
-    """Each batch's first row, then the total. A short step's last batches may have no rows."""
-    step_starts = starts_of(step_rows)
-    within = np.minimum(np.arange(per_step) * batch_rows, step_rows[:, None])
-    return np.append(step_starts[:-1, None] + within, step_starts[-1])
+@functools.cache
+def register_with_jax() -> None:
+    """Let `jit` take a batch. Its attributes stay outside, or every step would be compiled anew."""
+    sys.modules["jax"].tree_util.register_pytree_node(
+        Batch,
+        lambda batch: (list(batch.values()), tuple(batch)),
+        lambda keys, values: Batch(zip(keys, values, strict=True)),
+    )
+
+
+def _like(other: Any, array: NDArray[Any]) -> Any:
+    """An array, as a tensor beside `other` if that is one."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(other, torch.Tensor):
+        return torch.from_numpy(array).to(other.device, non_blocking=other.is_cuda)
+    return array

@@ -1,36 +1,64 @@
-"""Puts a batch's arrays where the caller wants them."""
+"""Makes a block's batches into arrays or tensors, where the caller wants them."""
 
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
+from tokenreel.stream.read.collate import Collator
+from tokenreel.stream.read.widen import widen
 
-Convert = Callable[[Any], Any]
+MakeInputs = Callable[[int], dict[str, Any]]  # of a block's batch, by its number
 
 
-def converter(device: Any) -> Convert | None:
-    """How arrays become what the caller wants. None leaves them as numpy."""
-    if device == "numpy" or (device is None and not importlib.util.find_spec("torch")):
-        return None
+class Device(Protocol):
+    """Where batches go."""
+
+    @property
+    def target(self) -> Any:
+        """The torch device, or None for numpy."""
+
+    def stage(self, collator: Collator) -> MakeInputs:
+        """Runs on the reading thread. What it gives runs on the training thread."""
+
+
+class Widening(NamedTuple):
+    """A `Device` whose batches are widened on the CPU, and then converted one array at a time."""
+
+    target: Any = None
+    convert: Callable[[Any], Any] | None = None
+
+    def stage(self, collator: Collator) -> MakeInputs:
+        convert = self.convert
+        settings = collator.settings
+
+        def make(number: int) -> dict[str, Any]:
+            inputs = widen(collator.narrow(number), settings)
+            if convert:
+                for key, value in inputs.items():
+                    inputs[key] = value if type(value) is int else convert(value)
+            return inputs
+
+        return make
+
+
+def device_for(name: Any) -> Device:
+    """From the `device` argument of a loader."""
+    if name == "numpy" or (name is None and not importlib.util.find_spec("torch")):
+        return Widening()
     with needs("train"):
         import torch
     try:
-        target = torch.device("cpu" if device is None else device)
+        target = torch.device("cpu" if name is None else name)
         target = torch.empty(0, device=target).device  # also fixes "cuda" to the current GPU
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0]
-        raise UsageError(
-            f"cannot use device {device!r} ({reason}). Try 'cpu' or 'numpy'."
-        ) from None
+        raise UsageError(f"cannot use device {name!r} ({reason}). Try 'cpu' or 'numpy'.") from None
+    if target.type == "cuda":
+        from tokenreel.trainer.staging import Staging
+
+        return Staging(target)
     if target.type == "cpu":
-        return torch.from_numpy
-    pinned = target.type == "cuda"
-
-    def convert(value: Any) -> Any:
-        tensor = torch.from_numpy(value)
-        # Each batch has its own pinned memory, which torch reuses only after the copy is done.
-        return (tensor.pin_memory() if pinned else tensor).to(target, non_blocking=pinned)
-
-    return convert
+        return Widening(target, torch.from_numpy)
+    return Widening(target, lambda array: torch.from_numpy(array).to(target))

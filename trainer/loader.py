@@ -1,31 +1,24 @@
 """The loader: a position in a run, a backend, a prefetcher, and the ranks' agreement."""
 
 import os
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack, cast
 
-from msgspec.structs import replace
-
+from tokenreel.arrays import Ints
 from tokenreel.errors import MismatchError, TokenreelError, UsageError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
+from tokenreel.store.token_bytes import token_bytes
 from tokenreel.stream.amend import Amended
-from tokenreel.stream.inspect.digest import MODULUS, Digest, DigestQuery
 from tokenreel.stream.inspect.explain import Explanation, StepQuery
 from tokenreel.stream.inspect.locate import DocumentQuery, Location
-from tokenreel.stream.plan.derived import plans_by_source
-from tokenreel.stream.plan.following import plan_to_keep, wait_for_dataset
+from tokenreel.stream.plan.derived import held_out_settings, plans_by_source
+from tokenreel.stream.plan.following import plan_to_keep
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
-from tokenreel.stream.plan.plan import Plan, Steps
+from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.rules import make_settings
-from tokenreel.stream.plan.state import (
-    SavedPlan,
-    basis_for,
-    read_state,
-    restore_state,
-)
+from tokenreel.stream.plan.state import SavedPlan, read_state, restore_state
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
 from tokenreel.trainer.arguments import (
     DocumentName,
@@ -36,18 +29,21 @@ from tokenreel.trainer.arguments import (
     whole,
 )
 from tokenreel.trainer.backends.base import Backend
-from tokenreel.trainer.backends.embedded import Embedded
-from tokenreel.trainer.batch import Batch, Batches
-from tokenreel.trainer.devices import converter
+from tokenreel.trainer.batch import Batch
+from tokenreel.trainer.delivery import Delivery
+from tokenreel.trainer.devices import device_for
+from tokenreel.trainer.opening import first_plan, open_backend
 from tokenreel.trainer.pace import Pace
+from tokenreel.trainer.paging import whole_digest, whole_explanation
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.prefetch import Prefetcher
 from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks, misuse
-from tokenreel.trainer.saved import find_state
-from tokenreel.trainer.summary import log_summary
+from tokenreel.trainer.saved.states import find_state
+from tokenreel.trainer.step import Step
+from tokenreel.trainer.summary import warn_of_training_mix
 from tokenreel.values import Value, plain
-from tokenreel.wire.security import Security, Tls
+from tokenreel.wire.security import Tls
 from tokenreel.wording import file_name
 
 
@@ -55,8 +51,9 @@ class Loader:
     """One rank's batches of a run, and its place in that run.
 
         loader = Loader("data/corpus", seq_len=2048, global_batch_size=256)
-        for batch in loader:
-            batch["input_ids"]  # (256 / world_size, 2048)
+        for step in loader.steps():
+            for batch in step:
+                batch["input_ids"]  # (256 / world_size, 2048)
         state = loader.state_dict()
 
     `dataset` is a folder, or with `server`, a name on that data server. `settings` is a `Settings`
@@ -84,25 +81,24 @@ class Loader:
         tls: Tls | None = None,
         **overrides: Unpack[SettingsArguments],
     ) -> None:
-        self._ranks = Ranks(whole("rank", rank), whole("world_size", world_size, 1), group)
-        share = self._ranks.share
+        destination = device_for(device)
+        chosen = whole("rank", rank), whole("world_size", world_size, 1)
+        ranks = Ranks(*chosen, group, destination.target)
+        share = ranks.share
         if isinstance(state, str | os.PathLike):
             state = find_state(state).state
         saved = None if state is None else read_state(state)[0]
         asked = make_settings(saved.settings if saved and not settings else settings, overrides)
-        if not isinstance(dataset, str | os.PathLike):
-            raise UsageError(f"dataset is {dataset!r}. Give a folder, or a name on a server.")
-        if not isinstance(timeout, int | float) or not timeout > 0:
-            raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above zero.")
-        convert = converter(device)
-        self._pace = Pace(share, whole("micro_batch_size", micro_batch_size, 1))
+        if share.rank == 0:
+            warn_of_training_mix(asked, overrides)
+        pace = Pace(share, whole("micro_batch_size", micro_batch_size, 1))
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
-            share.check_readable(asked, batch_sizes(asked)[-1], self._pace.micro_batch_size)
+            share.check_readable(asked, batch_sizes(asked)[-1], pace.micro_batch_size)
         self._arguments: dict[str, Any] = {  # for the loaders that this one makes
             "dataset": dataset,
             "server": server,
-            "rank": share.rank,
-            "world_size": share.world_size,
+            "rank": rank,
+            "world_size": world_size,
             "group": group,
             "micro_batch_size": micro_batch_size,
             "max_steps": max_steps,
@@ -112,20 +108,16 @@ class Loader:
             "tls": tls,
         }
 
-        backend: Backend = Embedded(os.fspath(dataset))
-        if server is not None:
-            from tokenreel.trainer.backends.remote import Remote
-
-            security = Security.find(token, tls)
-            backend = Remote(os.fspath(dataset), server, security, share.rank, timeout)
-        self._prefetcher = Prefetcher(backend, self._pace, convert, timeout)
-        self._finalizer = weakref.finalize(self, self._prefetcher.close)
-        self._agreement = Agreement(self._ranks, timeout, own_pins=asked.allow_unfinished)
-        plan = basis_for(asked, saved)
-        if isinstance(plan, Settings):
-            wait_for_dataset(plan, backend.exists, timeout)
-            plan = backend.resolve(plan)
-        self._position = Position(plan, whole("max_steps", max_steps))
+        backend = open_backend(dataset, server, token, tls, share.rank, timeout)
+        try:
+            plan = first_plan(backend, asked, saved, timeout)
+            self._position = Position(plan, whole("max_steps", max_steps))
+        except BaseException:
+            backend.close()
+            raise
+        prefetcher = Prefetcher(backend, pace, destination, timeout)
+        agreement = Agreement(ranks, timeout, own_pins=asked.allow_unfinished)
+        self._delivery = Delivery(self._position, prefetcher, ranks, agreement)
         if state is not None:
             self.load_state_dict(state)
         self.info = backend.describe(self._position.plan)
@@ -170,12 +162,12 @@ class Loader:
     @property
     def epoch_rows(self) -> int:
         """The rows that the whole of this epoch delivers, over all ranks and without fillers."""
-        ordering = self._latest_ordering()
+        ordering = self._delivery.latest_ordering()
         return ordering.timeline.rows(self._epoch_steps(ordering))
 
     def __len__(self) -> int:
         """The batches that the whole of this epoch yields on each rank."""
-        ordering = self._latest_ordering()
+        ordering = self._delivery.latest_ordering()
         timeline = ordering.timeline
         return sum(
             len(run) * self._pace.micro_batches(timeline.batch_size(run.start))
@@ -189,19 +181,37 @@ class Loader:
         """The tokenizer's definition, for `tokenizers.Tokenizer.from_str`."""
         return self._backend.tokenizer_json(self.info.tokenizer_sha256)
 
+    def token_bytes(self) -> Ints:
+        """The bytes of text that each id stands for, of shape (vocab_size,). Special ids have 0."""
+        return token_bytes(self.tokenizer_json(), self.info.vocab_size)
+
     # Reading.
+
+    def steps(self) -> Iterator[Step]:
+        """Steps across epochs, until `max_steps` or until the sources are exhausted.
+
+        Under torch.distributed, getting each is a collective call, unless every row is full.
+        """
+        return self._delivery.steps()
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of this epoch. A held-out split starts again, unless just sought or loaded."""
         if self._position.restarts:
-            self._move(0)
-        self._start()
-        return self._batches(one_epoch=True)
+            self._delivery.move(0)
+        return self._delivery.batches(one_epoch=True)
 
     def forever(self) -> Iterator[Batch]:
         """Batches across epochs, until `max_steps` or until the sources are exhausted."""
-        self._start()
-        return self._batches(one_epoch=False)
+        return self._delivery.batches(one_epoch=False)
+
+    def held_out(self, split: str = "validation", **overrides: Any) -> Self:
+        """A loader of another split, with this run's shape but not its mix, schedule or shuffle.
+
+        `overrides` are settings or arguments, such as `max_rows`.
+        """
+        require(split != "train", "held_out() is for the validation and test splits.")
+        settings = held_out_settings(self._position.plan, self.info.sources, self.global_batch_size)
+        return self._like_this(**settings | {"split": split, "max_steps": None} | overrides)
 
     def by_source(self) -> dict[str, "Loader"]:
         """A loader for each source alone. With `max_rows`, each reads its part of that subset."""
@@ -209,7 +219,7 @@ class Loader:
         return {name: self._reading(plan) for name, plan in plans.items()}
 
     def close(self) -> None:
-        self._finalizer()
+        self._delivery.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,8 +243,8 @@ class Loader:
         step = ordering.step_at(cursor)
         self._pace.check(ordering, step, self._position.max_steps)
         self._position.adopt(plan, ordering)
-        self._agreement.own_pins = False
-        self._move(step)
+        self._delivery.agreement.own_pins = False
+        self._delivery.move(step)
 
     def seek(
         self, *, epoch: int | None = None, offset: int | None = None, step: int | None = None
@@ -242,12 +252,12 @@ class Loader:
         """Go to a step, by its number or by the epoch (this one by default) and offset."""
         by_cursor = epoch is not None or offset is not None
         require(by_cursor == (step is None), "seek needs either `step`, or `epoch` and `offset`.")
-        ordering = self._latest_ordering()
+        ordering = self._delivery.latest_ordering()
         number = whole("step", step)
         if number is None:
             cursor = Cursor(0, self._epoch(epoch), whole("offset", offset) or 0)
             number = ordering.step_at(cursor)
-        self._move(number)
+        self._delivery.move(number)
 
     def amend(
         self,
@@ -265,6 +275,7 @@ class Loader:
         Every rank must make the same call at the same step. docs/steering.md has the details.
         """
         position = self._position
+        agreement = self._delivery.agreement
         try:
             change = amendment(
                 position,
@@ -277,13 +288,13 @@ class Loader:
                 step=step,
             )
         except TokenreelError as error:  # the other ranks must not be left waiting
-            self._agreement.on_amendment(position, {"amend's error": str(error)})
+            agreement.on_amendment(position, {"amend's error": str(error)})
             raise
-        self._agreement.on_amendment(position, plain(change))
-        amended: Amended = self._agreement.first_decides(lambda: self._ask(change))
+        agreement.on_amendment(position, plain(change))
+        amended: Amended = agreement.first_decides(lambda: self._ask(change))
         ordering = ordering_of(amended.plan)
         self._pace.check(ordering, position.next_step, position.max_steps)
-        self._prefetcher.discard()
+        self._delivery.prefetcher.discard()
         position.adopt(plan_to_keep(amended.plan, position.plan), ordering)
         position.settle()
         return amended.step
@@ -293,12 +304,7 @@ class Loader:
     def explain(self, step: int, *, world_size: int | None = None) -> Explanation:
         """Any step's rows over all ranks, with their documents' origins and text."""
         fields = {"step": step, "world_size": self._world_size(world_size)}
-        first = query(fields, StepQuery, "explain")
-        found: Explanation = self._ask(first)
-        while len(found.rows) < found.step_rows:
-            more: Explanation = self._ask(replace(first, first_row=len(found.rows)))
-            found = replace(found, rows=found.rows + more.rows)
-        return found
+        return whole_explanation(self._ask, query(fields, StepQuery, "explain"))
 
     def locate(
         self,
@@ -331,19 +337,16 @@ class Loader:
         """The sum of `batch.digest` over these steps and all ranks, modulo 2**64."""
         if not (left := as_steps("steps", steps)):
             raise UsageError("give a range of steps, such as range(100, 200).")
-        total = 0
-        while left.range:
-            part: Digest = self._ask(DigestQuery(left))
-            total += int(part.digest, 16)
-            left = Steps(part.steps.stop, left.stop)
-        return total % MODULUS
+        return whole_digest(self._ask, left)
 
     def row_ids(self, epoch: int | None = None) -> Iterator[tuple[str, int]]:
         """The (source, id) of each row that an epoch delivers, in order, over all ranks."""
         plan = self._position.plan
         max_steps = self._position.max_steps
         epoch = self._epoch(epoch)
-        self._latest_ordering().epoch_steps(epoch, max_steps)  # refuses now, not on iterating
+        self._delivery.latest_ordering().epoch_steps(
+            epoch, max_steps
+        )  # refuses now, not on iterating
         names = plan.names
         return (
             (names[source], row_id)
@@ -361,13 +364,17 @@ class Loader:
 
     @property
     def _backend(self) -> Backend:
-        return self._prefetcher.backend
+        return self._delivery.prefetcher.backend
+
+    @property
+    def _pace(self) -> Pace:
+        return self._delivery.prefetcher.pace
 
     def _ask(self, question: Value) -> Any:
         return self._backend.ask(self._position.plan, question)
 
     def _world_size(self, asked: int | None) -> int:
-        return whole("world_size", asked, 1) or self._ranks.share.world_size
+        return whole("world_size", asked, 1) or self._pace.share.world_size
 
     def _epoch(self, asked: int | None) -> int:
         number = whole("epoch", asked)
@@ -376,63 +383,12 @@ class Loader:
     def _epoch_steps(self, ordering: Ordering) -> range:
         return ordering.epoch_steps(self._position.epoch, self._position.max_steps)
 
-    def _latest_ordering(self) -> Ordering:
-        position = self._position
-        if position.ordering.plan.growing:
-            position.learn(self._backend.resolve(position.plan).pins)
-        return position.ordering
-
-    def _move(self, step: int) -> None:
-        self._prefetcher.discard()
-        self._position.move(step)
+    def _like_this(self, **arguments: Any) -> Self:
+        return cast(Self, Loader(**self._arguments | arguments))
 
     def _reading(self, plan: Plan) -> "Loader":
         """A loader like this one, at the start of another plan."""
         start = SavedPlan.of(plan).state(Cursor(plan.settings.seed, 0, 0))
-        loader = Loader(state=start, **self._arguments)
-        loader._agreement.own_pins = self._agreement.own_pins
+        loader = self._like_this(state=start)
+        loader._delivery.agreement.own_pins = self._delivery.agreement.own_pins
         return loader
-
-    def _start(self) -> None:
-        position = self._position
-        self._prefetcher.check()
-        self._ranks.check_unchanged()
-        self._pace.check(position.ordering, position.step, position.max_steps)
-        position.just_moved = False
-
-    def _begin(self) -> None:
-        """Before the first batch: compare with the other ranks, and say what will be read."""
-        if self._agreement.begun:
-            return
-        self._agreement.begin(self._position, self._pace.batch_rows(self.global_batch_size))
-        share = self._ranks.share
-        if share.rank == 0:
-            ordering = self._latest_ordering()
-            log_summary(
-                self._backend.dataset, ordering, self.cursor.epoch, self.step, share.world_size
-            )
-
-    def _batches(self, one_epoch: bool) -> Iterator[Batch]:
-        self._begin()
-        position = self._position
-        moves = None
-        while True:
-            if moves != position.moves:  # after a seek or a load, "this epoch" is the new one
-                moves = position.moves
-                epoch = position.cursor.epoch
-                position.just_moved = False
-            if one_epoch and position.cursor.epoch != epoch:
-                return
-            if not (batches := self._prefetcher.batches_at(position)):
-                return
-            yield self._hand_over(batches)
-
-    def _hand_over(self, batches: Batches) -> Batch:
-        """The position moves last, so that a Ctrl-C or a full device loses no batch."""
-        position = self._position
-        batch = batches.make(position.step, position.handed)
-        if batch.ends_step:
-            position.end_step(batches.cursor_after(batch.step))
-        else:
-            position.handed += 1
-        return batch

@@ -11,6 +11,8 @@ from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.state import SavedPlan
 
+Visit = tuple[int, int]  # a step, and which time the loader has come to it
+
 
 class Position:
     """A plan, and a place in it. All that it answers is the same on every rank.
@@ -22,6 +24,7 @@ class Position:
     ordering: Ordering
     step: int  # the next to be handed over, or the one under way
     cursor: Cursor  # where that step starts
+    under_way: bool  # the loop has been given that step, or some of it
     handed: int  # of its micro-batches
 
     def __init__(self, plan: Plan, max_steps: int | None) -> None:
@@ -37,7 +40,7 @@ class Position:
     @property
     def next_step(self) -> int:
         """The first that has not begun."""
-        return self.step + 1 if self.handed else self.step
+        return self.step + 1 if self.under_way else self.step
 
     @property
     def restarts(self) -> bool:
@@ -51,8 +54,11 @@ class Position:
 
     @property
     def finished(self) -> bool:
-        at_limit = self.max_steps is not None and self.step >= self.max_steps
-        return at_limit or self.ordering.ended_by(self.step)
+        return self.ordering.ended_by(self.step, self.max_steps)
+
+    @property
+    def visit(self) -> Visit:
+        return self.step, self.moves
 
     def state(self) -> dict[str, Any]:
         return self._saved.state(self.cursor)
@@ -65,13 +71,15 @@ class Position:
 
     def learn(self, pins: Sequence[Pin]) -> None:
         """Hear how far the followed build has got."""
-        if self.ordering.plan.growing:
+        heard = self.ordering.plan
+        if heard.growing and heard.pins != pins:
             self.ordering = ordering_of(replace(self.plan, pins=tuple(pins)))
 
     def move(self, step: int) -> None:
         """Go to the start of a step."""
         self.ordering.check_place(step)
         self.step = step
+        self.under_way = False
         self.handed = 0
         self.moves += 1
         self.just_moved = True
@@ -83,8 +91,22 @@ class Position:
         self.step = timeline.unskipped(self.step)
         self.cursor = timeline.cursor(self.plan.settings.seed, self.step)
 
-    def end_step(self, following: Cursor) -> None:
-        """The step's last batch has been handed over."""
-        self.step = self.ordering.timeline.unskipped(self.step + 1)
-        self.cursor = following
+    def begin_step(self) -> Visit:
+        """The loop is given the whole step, even if it had some of its batches before."""
+        self.under_way = True
+        self.handed = 0
+        self.just_moved = False
+        return self.visit
+
+    def hand_over(self) -> None:
+        """A batch that is not the step's last has been handed over."""
+        self.under_way = True
+        self.handed += 1
+
+    def end_step(self, following: Cursor | None = None) -> None:
+        """Go on to the next step. Its cursor is worked out, unless it is given."""
+        timeline = self.ordering.timeline
+        self.step = timeline.unskipped(self.step + 1)
+        self.cursor = following or timeline.cursor(self.cursor.seed, self.step)
+        self.under_way = False
         self.handed = 0

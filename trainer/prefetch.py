@@ -7,8 +7,8 @@ from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.read.stream import Request
 from tokenreel.trainer.backends.base import Backend
-from tokenreel.trainer.batch import Batches
-from tokenreel.trainer.devices import Convert
+from tokenreel.trainer.batches import Batches
+from tokenreel.trainer.devices import Device
 from tokenreel.trainer.pace import Pace
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.ranks.find import misuse
@@ -18,12 +18,10 @@ from tokenreel.trainer.reading import Reading, Stale
 class Prefetcher:
     """All that a loader holds open. It does not refer to the loader, so a dropped one is closed."""
 
-    def __init__(
-        self, backend: Backend, pace: Pace, convert: Convert | None, timeout: float
-    ) -> None:
+    def __init__(self, backend: Backend, pace: Pace, device: Device, timeout: float) -> None:
         self._backend = backend
-        self._pace = pace
-        self._convert = convert
+        self.pace = pace  # after a change to this or `device`, call `discard`
+        self.device = device
         self._timeout = timeout
         self._process = os.getpid()
         self._closed = False
@@ -47,8 +45,8 @@ class Prefetcher:
         self.check()
         if not self._current or position.step not in self._current.steps:
             self._current = self._take(position)
-            if self._current and self._current.final_pins:
-                position.learn(self._current.final_pins)
+            if self._current and self._current.pins:
+                position.learn(self._current.pins)
         return self._current
 
     def discard(self) -> None:
@@ -66,7 +64,7 @@ class Prefetcher:
         self._closed = True
 
     def _take(self, position: Position) -> Batches | None:
-        while True:
+        while not position.finished:
             if not self._reading or self._next != position.cursor:
                 self.discard()
                 self._reading = self._start(position)
@@ -77,12 +75,13 @@ class Prefetcher:
                 continue
             self._next = batches.cursors[-1] if batches else None
             return batches
+        return None
 
     def _start(self, position: Position) -> Reading:
         plan = position.plan
         dataset = self._backend.dataset
-        request = Request(dataset, plan, position.cursor, self._pace.share, position.max_steps)
+        request = Request(dataset, plan, position.cursor, self.pace.share, position.max_steps)
         prepare = functools.partial(
-            Batches, ordering=position.ordering, pace=self._pace, convert=self._convert
+            Batches, ordering=position.ordering, pace=self.pace, device=self.device
         )
         return Reading(self._backend, request, prepare)

@@ -8,7 +8,7 @@ from tokenreel.errors import UnavailableError
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting
 from tokenreel.trainer.backends.base import Backend, Stop
-from tokenreel.trainer.batch import Batches
+from tokenreel.trainer.batches import Batches
 
 _MOST_BLOCKS = 8
 _MOST_BYTES = 16 * 2**20

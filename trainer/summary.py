@@ -2,9 +2,12 @@
 
 import logging
 import sys
+from collections.abc import Collection
 
 from tokenreel.order.mixture import MAX_POSITION
+from tokenreel.stream.plan.derived import inherited_mix
 from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.settings import Settings
 from tokenreel.wording import listed
 
 log = logging.getLogger("tokenreel")
@@ -39,6 +42,16 @@ def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_s
         early = f", before the change at step {unreached[0]:,}" if unreached else ""
         lines.append(f"  its sources run out, and it ends, after {timeline.steps:,} steps{early}")
     _say(logging.WARNING if passes.max() > 1 or unreached else logging.INFO, "\n".join(lines))
+
+
+def warn_of_training_mix(settings: Settings, overrides: Collection[str]) -> None:
+    if inherited := inherited_mix(settings, overrides):
+        _say(
+            logging.WARNING,
+            f"the {settings.split} split is read with the {' and '.join(inherited)} of the "
+            "training settings, so it will repeat some sources and leave out part of others. "
+            f"To read all of it once, use loader.held_out({settings.split!r}).",
+        )
 
 
 def _say(level: int, message: str) -> None:

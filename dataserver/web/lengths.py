@@ -10,6 +10,8 @@ _PLACES, _NEIGHBOURS = 64, 1024
 
 
 class Histogram(NamedTuple):
+    """The lengths of a sample of documents."""
+
     bars: list[tuple[int, float]]  # a power of two, and the share that is below twice that
     median: int
     sampled: int

@@ -35,6 +35,8 @@ _FIRST_SETTINGS = "{seq_len: 256, global_batch_size: 8, seed: 0}"
 
 
 class Pages:
+    """The web pages. Each method gives the values for the template of its name."""
+
     def __init__(self, root: Root | RemoteRoot, plans: Plans, live: Callable[[], Live]) -> None:
         self._root = root
         self._plans = plans

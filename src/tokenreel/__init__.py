@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tokenreel.stream.settings import Settings
     from tokenreel.trainer.batch import Batch
     from tokenreel.trainer.loader import Loader
+    from tokenreel.trainer.step import Step
     from tokenreel.wire.security import Tls
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "Settings",
+    "Step",
     "Tls",
     "TokenreelError",
     "UnavailableError",
@@ -54,6 +56,7 @@ _HOMES = {
     "Dataset": "stream.dataset",
     "Loader": "trainer.loader",
     "Settings": "stream.settings",
+    "Step": "trainer.step",
     "Tls": "wire.security",
     "build": "builder.api",
     "open_dataset": "stream.dataset",

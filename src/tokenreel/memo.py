@@ -11,8 +11,8 @@ V = TypeVar("V")
 
 @dataclass(eq=False)
 class _Entry(Generic[V]):
-    weight: int
     value: V | None = None
+    weight: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -22,10 +22,10 @@ class Memo(Generic[V]):
     Of the threads that want one value, the first makes it and the others wait.
 
     >>> memo = Memo(room=10)
-    >>> memo.get("a", lambda: "made", weight=6), memo.get("a", lambda: "made again", weight=6)
-    ('made', 'made')
-    >>> memo.get("b", lambda: "other", weight=6), memo.get("a", lambda: "made again", weight=6)
-    ('other', 'made again')
+    >>> memo.get("a", lambda: "first", weigh=len), memo.get("a", lambda: "again", weigh=len)
+    ('first', 'first')
+    >>> memo.get("b", lambda: "heavier", weigh=len), memo.get("a", lambda: "again", weigh=len)
+    ('heavier', 'again')
     """
 
     def __init__(self, room: int) -> None:
@@ -38,21 +38,34 @@ class Memo(Generic[V]):
         self,
         key: Hashable,
         make: Callable[[], V],
-        weight: int,
+        weigh: Callable[[V], int],
         still_good: Callable[[V], bool] = lambda value: True,
     ) -> V:
-        entry = self._entry(key, weight)
-        with entry.lock:
-            if entry.value is None or not still_good(entry.value):
-                entry.value = make()
-            return entry.value
-
-    def _entry(self, key: Hashable, weight: int) -> _Entry[V]:
         with self._lock:
-            if key not in self._entries:
-                self._entries[key] = _Entry(weight)
-                self._used += weight
+            entry = self._entries.setdefault(key, _Entry())
             self._entries.move_to_end(key)
+        with entry.lock:
+            if entry.value is not None and still_good(entry.value):
+                return entry.value
+            try:
+                value = make()
+            except BaseException:  # what is refused takes no room
+                with self._lock:
+                    self._drop(key)
+                raise
+            self._keep(key, entry, value, weigh(value))
+            return value
+
+    def _keep(self, key: Hashable, entry: _Entry[V], value: V, weight: int) -> None:
+        with self._lock:
+            self._drop(key)
+            entry.value = value
+            entry.weight = weight
+            self._entries[key] = entry
+            self._used += weight
             while self._used > self._room and len(self._entries) > 1:
-                self._used -= self._entries.popitem(last=False)[1].weight
-            return self._entries[key]
+                self._drop(next(iter(self._entries)))
+
+    def _drop(self, key: Hashable) -> None:
+        if entry := self._entries.pop(key, None):
+            self._used -= entry.weight

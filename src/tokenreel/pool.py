@@ -8,6 +8,7 @@ parent does, and one that dies is replaced and its task run again.
 import contextlib
 import gc
 import importlib
+import math
 import os
 import pickle
 import queue
@@ -34,7 +35,7 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = map(int, file.read().split())  # a container's CPU limit
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, math.ceil(quota / period))
     return cores
 
 

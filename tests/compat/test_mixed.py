@@ -170,3 +170,30 @@ sys.stdout.buffer.write(pickle.dumps([loader.settings, loader.cursor, loader.inf
     loaded = pickle.loads(subprocess.check_output(command, env=old, cwd=Path(__file__).parent))
     loader = tokenreel.Loader(datasets / "old", seq_len=8, global_batch_size=2, schedule=schedule)
     assert loaded == [loader.settings, loader.cursor, loader.info]
+
+
+UPGRADE = "needs {}, which the {side}'s release of tokenreel does not have, so upgrade the {side}"
+
+
+def test_mask_repeats_is_refused_by_an_old_server_and_an_old_client(read):
+    masked = read("new", "new", "old", mask_repeats=True)
+    refusal = read("new", "old", "old", mask_repeats=True)["error"]
+    assert UPGRADE.format("mask_repeats", side="server") in refusal
+    for server in (None, *SIDES):
+        refusal = read("old", server, "old", state=masked["state"])["error"]
+        assert "format 2" in refusal
+
+
+def test_steps_need_a_new_server_only_where_it_must_count(datasets, servers):
+    def counts(server, **options):
+        options = BASE | {"rank": 1, "world_size": 2, "max_steps": 5} | options
+        loader = tokenreel.Loader("old", server=servers[server], **options)
+        return [step.loss_tokens for step in loader.steps()]
+
+    assert counts("old") == counts("new") == [6 * 23] * 5
+    whole = counts("old", layout="bestfit", rank=0, world_size=1)
+    assert counts("new", layout="bestfit") == whole
+    with pytest.raises(
+        tokenreel.TokenreelError, match=UPGRADE.format("count_targets", side="server")
+    ):
+        counts("old", layout="bestfit")

@@ -18,7 +18,7 @@ def test_either_encoding_gives_the_same_block(dtype, count):
     sent = RowBlock(
         StepColumns(7, cursors, np.array([3])),
         RowColumns(*np.arange(18).reshape(6, 3)),
-        TokenColumns.marked(ids, np.array([0, 4]), np.array([[4, 6], [9, 11]])),
+        TokenColumns.marked(ids, np.array([0, 4]), np.array([[4, 6], [9, 11]]), np.array([[0, 4]])),
         (Pin(name="a", source="b", digest="c", build="d"),),
     )
     message = pb.StreamBatchesResponse.FromString(encode_block(sent))

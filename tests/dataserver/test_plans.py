@@ -55,6 +55,15 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(tmp_path):
     assert plans.bound(idle) is not first[1]
 
 
+def test_a_refused_plan_takes_no_room(mix):
+    plans, good, vast = Plans(Catalog()), request_for(mix), request_for(mix)
+    vast.plan.pins[0].shards = 10**9
+    first = plans.bound(good)
+    with pytest.raises(MismatchError):
+        plans.bound(vast)
+    assert plans.bound(good) is first
+
+
 def test_ranks_share_the_sorting_of_a_group(mix, monkeypatch):
     plans, sorted_rows, rows_at = Plans(Catalog()), [], steps.rows_at
     plan = plans.of(request_for(mix, layout="documents", bucket_steps=4))
@@ -78,7 +87,7 @@ def test_one_thread_makes_a_value_and_a_slow_one_holds_up_no_other():
         return "slow"
 
     with ThreadPoolExecutor(8) as threads:
-        waiting = [threads.submit(memo.get, "a", slowly, 1) for _ in range(8)]
-        assert memo.get("b", lambda: "quick", 1) == "quick"
+        waiting = [threads.submit(memo.get, "a", slowly, len) for _ in range(8)]
+        assert memo.get("b", lambda: "quick", len) == "quick"
         release.set()
     assert ({future.result() for future in waiting}, made) == ({"slow"}, [True])

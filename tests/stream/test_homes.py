@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support import Service, build, make_texts, plainly, run, write_jsonl
-from tokenreel import Loader, MismatchError, NotFoundError
+from tokenreel import Loader, MismatchError, NotFoundError, Settings
 
 SOURCES = {"own": "default", "p": "data/mix:prose"}
 
@@ -32,6 +32,8 @@ def test_it_is_found_beside_the_main_dataset(saved, tmp_path):
         for dataset, address in (("../data/main/", None), ("main", server.address)):
             loader = Loader(dataset, server=address, state=state, pad_id=0)
             assert plainly(loader) == batches
+            own = Settings(seq_len=16, global_batch_size=4, sources=SOURCES)
+            assert plainly(Loader(dataset, server=address, state=state, settings=own)) == batches
             assert {s for batch in loader.by_source()["p"] for s in batch.sources} == {"p"}
             loader.amend(weights={"p": 1}, quarantine=[("p", 0)])
             flags = "--state", "../state.json", "--step=0", *["--server", address] * bool(address)
@@ -57,7 +59,7 @@ def test_otherwise_the_error_names_sources_and_that_works(saved, tmp_path):
             ("../data/main", "../data/moved", None),
             ("main", "moved", server.address),
         ):
-            with pytest.raises(NotFoundError, match=r"'p' is in the dataset 'data/mix'.*`sources`"):
+            with pytest.raises(NotFoundError, match="`sources` again, as own=default, p=DATASET:"):
                 Loader(main, server=address, state=state)
             moved = SOURCES | {"p": f"{other}:prose"}
             assert plainly(Loader(main, server=address, state=state, sources=moved)) == batches

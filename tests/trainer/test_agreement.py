@@ -1,14 +1,20 @@
 """Ranks under torch.distributed: what they agree on, and one that skips a collective call."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+import torch
 
 from tests.support import Service, build, faulty, make_texts, torchrun, write_jsonl
-from tokenreel import Loader, UnavailableError
+from tokenreel import Loader, UnavailableError, open_dataset
+from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.select.share import Share
+from tokenreel.trainer.ranks.roll_call import _Roll, roll_call
 
 FOLLOWING = {"seq_len": 16, "follow": True, "on_exhausted": "stop", "shuffle": "none"}
 
@@ -36,10 +42,9 @@ def test_followers_all_finish_at_the_last_step(tmp_path):
     assert (set(before), last) == ({0}, 2)
 
 
-@pytest.mark.parametrize("remote", [False, True])
-@pytest.mark.parametrize("epoch_end", ["partial", "drop"])
-def test_the_last_step_waits_until_it_is_known_to_be_the_last(tmp_path, epoch_end, remote):
-    """The small source ends the run, after whole steps, while the large one is still built."""
+@contextlib.contextmanager
+def half_built(tmp_path):
+    """A frozen build. Its small source is finished, with four rows, and its large one is not."""
     sources = {
         "large": {"inputs": str(write_jsonl(tmp_path / "large.jsonl", make_texts(400)))},
         "small": {"inputs": str(write_jsonl(tmp_path / "small.jsonl", ["x" * (16 * 4 - 1)]))},
@@ -48,19 +53,53 @@ def test_the_last_step_waits_until_it_is_known_to_be_the_last(tmp_path, epoch_en
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
     out = tmp_path / "root" / "out"
     command = "build", "--recipe", tmp_path / "recipe.json", "--workers", "1", "--out", out
-    options = FOLLOWING | {"weights": {"large": 1, "small": 1}, "epoch_end": epoch_end}
-    with faulty(out, "freeze", "link:9", *command, stderr=subprocess.DEVNULL) as builder:
+    with faulty(out, "freeze", "link:14", *command, stderr=subprocess.DEVNULL) as builder:
         assert os.WIFSTOPPED(os.waitpid(builder.pid, os.WUNTRACED)[1])
-        with Service("serve", out.parent) as server:
-            where = {"dataset": "out", "server": server.address} if remote else {"dataset": out}
-            early = Loader(**where, **options, global_batch_size=3, timeout=1)
-            finished = []
-            with pytest.raises(UnavailableError, match="the build has made"):
-                finished.extend(early.finished for _ in early.forever())
-            builder.send_signal(signal.SIGCONT)
-            assert builder.wait() == 0
-            finished.extend(early.finished for _ in early.forever())
-    assert finished == [False, False, True]
+        assert list(Snapshot.open(out).manifest.builds[-1].ends) == ["small"]
+        yield out, builder
+
+
+def finishing(loader):
+    return [loader.finished for _ in loader.forever()]
+
+
+@pytest.mark.parametrize("epoch_end", ["partial", "drop"])
+def test_a_run_that_a_finished_source_ends_is_finished_during_the_build(tmp_path, epoch_end):
+    options = FOLLOWING | {"weights": {"large": 1, "small": 1}, "epoch_end": epoch_end}
+    with half_built(tmp_path) as (out, _), Service("serve", out.parent) as server:
+        for where in ({"dataset": out}, {"dataset": "out", "server": server.address}):
+            loader = Loader(**where, **options, global_batch_size=3, timeout=20)
+            assert finishing(loader) == [False, False, True]
+            assert Loader(**where, state=loader.state_dict()).finished
+
+
+def test_a_step_that_may_yet_be_the_last_waits_until_that_is_known(tmp_path):
+    with half_built(tmp_path) as (out, builder):
+        rows = open_dataset(out).info.sources["large"]["train"].tokens // 16
+        weights = {"large": rows, "small": 1}  # so that the large one runs out first
+        loader = Loader(out, **FOLLOWING, weights=weights, global_batch_size=rows + 1, timeout=1)
+        with pytest.raises(UnavailableError, match="enough for 0 steps"):
+            next(loader.forever())
+        builder.send_signal(signal.SIGCONT)
+        assert builder.wait() == 0
+    *before, last = finishing(loader)
+    assert (set(before), last) == ({False}, True)
+
+
+def test_a_roll_call_ignores_what_an_earlier_attempt_of_the_job_left():
+    store = torch.distributed.HashStore()
+
+    def call(rank, timeout=30):
+        roll_call(store, Share(rank, 3), "come", timeout)
+
+    with pytest.raises(UnavailableError, match="rank 0 did not come"):
+        call(2, timeout=0.1)
+    for rank in (0, 1):  # they were killed as they waited
+        _Roll(store, Share(rank, 3), "come").outcome()
+    with ThreadPoolExecutor(3) as threads:
+        early = [threads.submit(call, rank) for rank in (2, 0)]
+        assert not wait(early, timeout=0.5).done
+        assert [f.result() for f in (*early, threads.submit(call, 1))] == [None] * 3
 
 
 _ONE_SKIPS = """

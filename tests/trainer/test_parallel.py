@@ -1,10 +1,12 @@
 """Device meshes and torch.distributed.checkpoint, on real ranks."""
 
 import json
+import subprocess
+import sys
 
 import torch.distributed.checkpoint as dcp
 
-from tests.support import rows_of, torchrun
+from tests.support import rows_of, run, torchrun
 from tokenreel import Loader
 
 _SCRIPT = """
@@ -40,3 +42,10 @@ def test_a_mesh_gives_the_data_parallel_rank_and_its_checkpoint_resumes_on_one(m
     expected.amend(weights={"code": 1})
     dcp.load({"loader": resumed}, checkpoint_id=tmp_path / "saved", no_dist=True)
     assert rows_of(resumed) == rows_of(expected)
+
+    assert Loader(mix, state=tmp_path / "saved").step == 1
+    script = "import sys; sys.modules['torch'] = None; from tokenreel.cli import main; main()"
+    command = sys.executable, "-c", script, "digest", mix, "--state", tmp_path / "saved"
+    assert subprocess.check_output(command, text=True) == f"{expected.digest(range(1)):016x}\n"
+    said = run("amend", mix, "--state", tmp_path / "saved", "--skip", "5:6", ok=False).stderr
+    assert "distributed checkpoint" in said

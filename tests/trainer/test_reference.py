@@ -89,15 +89,15 @@ def test_losses_are_finite_on_filler_and_the_same_at_any_world_size(mix, tmp_pat
         25,
     ]
     run(*command, "--out", tmp_path / "one")
-    with torchrun(
-        3, "-m", "tokenreel", *command, "--micro-batch-size", 1, "--out", tmp_path / "three"
-    ) as process:
-        assert process.wait() == 0
+    more = "--micro-batch-size", 1, "--out", tmp_path / "three"
+    with torchrun(3, "-m", "tokenreel", *command, *more, stderr=subprocess.PIPE) as process:
+        assert "unused" not in process.communicate()[1]
+    assert process.returncode == 0
     for one, three in zip(metrics(tmp_path / "one"), metrics(tmp_path / "three"), strict=True):
         assert math.isfinite(one["loss"])
         assert three["loss"] == pytest.approx(one["loss"], rel=1e-4)
     assert list(one["validation_by_source"]) == ["code", "prose", "tiny"]
-    for key in ("validation_loss", "validation_by_source"):
+    for key in ("validation_loss", "validation_by_source", "bits_per_byte_by_source"):
         assert three[key] == pytest.approx(one[key], rel=1e-4)
 
     said = run(*command, "--out", tmp_path / "one", "--seq-len", 64, ok=False).stderr
@@ -172,7 +172,7 @@ def test_validation_loss_is_the_mean_over_real_tokens_even_when_sources_run_out(
     saved = torch.load(tmp_path / "checkpoint.pt")
     model = Model(Shape(**saved["shape"])).requires_grad_(False)
     model.load_state_dict(saved["model"])
-    losses = {}
+    losses, bits = {}, {}
     options = {"seq_len": 32, "global_batch_size": 1, "layout": "documents", "pad_multiple": 1}
     for batch in Loader(mix, split="validation", **options):
         [row], [source] = batch["input_ids"], batch.sources
@@ -180,9 +180,14 @@ def test_validation_loss_is_the_mean_over_real_tokens_even_when_sources_run_out(
             model(row[None])[0, :-1], row[1:], reduction="none"
         )
         losses.setdefault(source, []).extend(each.tolist())
+        is_byte = row[1:] < 256  # the rest of the `bytes` tokenizer is special
+        bits.setdefault(source, []).extend((each[is_byte] / math.log(2)).tolist())
     last = metrics(tmp_path)[-1]
     assert last["validation_by_source"] == pytest.approx(
         {name: fmean(v) for name, v in losses.items()}, rel=1e-5
+    )
+    assert last["bits_per_byte_by_source"] == pytest.approx(
+        {name: fmean(v) for name, v in bits.items()}, rel=1e-5
     )
     assert last["validation_loss"] == pytest.approx(
         fmean(itertools.chain(*losses.values())), rel=1e-5

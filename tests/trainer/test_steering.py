@@ -172,23 +172,27 @@ def test_a_refused_change_alters_nothing(mix, server, remote):
     assert loader.state_dict() == untouched.state_dict()
 
 
-def test_changes_that_would_lose_rows_or_do_nothing_are_refused(mix):
-    loader = Loader(mix, **BASE)
+@pytest.mark.parametrize("remote", [False, True])
+def test_changes_that_would_lose_rows_or_do_nothing_are_refused(mix, server, remote):
+    where = {"dataset": "mix", "server": server} if remote else {"dataset": mix}
+    loader = Loader(**where, **BASE)
     loader.amend(skip=range(6, 8))
     with pytest.raises(UsageError, match="lose their neighbours"):
         loader.amend(global_batch_size=16)
     loader.amend(global_batch_size=8)
     assert [batch.step for batch in take(loader, 4)] == [0, 1, 2, 4]
     with pytest.raises(UsageError, match="would repeat its rows"):
-        loader.amend(weights={"z": 1}, sources={"z": f"{mix}/../mix:code"})
+        loader.amend(
+            weights={"z": 1}, sources={"z": "mix:code" if remote else f"{mix}/../mix:code"}
+        )
 
-    held_out = Loader(mix, **BASE, split="validation")
+    held_out = Loader(**where, **BASE, split="validation")
     list(held_out)
     with pytest.raises(UsageError, match="seek"):
         held_out.amend(quarantine=[("code", 0)])
-    listed = Loader(mix, **BASE, row_ids=[("code", 3)]).state_dict()
+    listed = Loader(**where, **BASE, row_ids=[("code", 3)]).state_dict()
     with pytest.raises(UsageError, match="only their hash"):
-        Loader(mix, state=listed)
+        Loader(**where, state=listed)
 
 
 def test_a_dataset_that_was_added_may_move(mix, tmp_path):

@@ -36,6 +36,9 @@ class Backend(Protocol):
 
     def exists(self) -> bool: ...
 
+    def beside(self, other: str) -> str:
+        """The name that another dataset would have if it were next to this one."""
+
     def describe(self, plan: Plan) -> Info: ...
 
     def tokenizer_json(self, sha256: str) -> str: ...

@@ -79,7 +79,7 @@ class Client:
             run=digest([job_name(request.share), request.dataset, request.plan.key])[:8],
             **request.share._asdict(),
         )
-        needs = needed_by(request.plan.settings)
+        needs = needed_by(request.plan)
         start: Any = self._connection.channel.unary_stream(_STREAM)
         call = start(sent.for_stream() + rest.SerializeToString(), metadata=self._metadata(needs))
         stop.interrupt = call.cancel

@@ -35,6 +35,9 @@ class Embedded:
             return False
         return True
 
+    def beside(self, other: str) -> str:
+        return self._catalog.beside(self.dataset, other)
+
     def describe(self, plan: Plan) -> Info:
         return self._catalog.open(self.dataset).info
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import grpc
@@ -51,6 +52,9 @@ class Remote:
             return self.dataset in client.call("ListDatasets", left).datasets
 
         return any(self._replicas.ask_all(call, self._timeout).values())
+
+    def beside(self, other: str) -> str:
+        return PurePath(other).name
 
     def describe(self, plan: Plan) -> Info:
         def call(client: Client, left: float) -> Info:
@@ -136,6 +140,7 @@ class Remote:
     def ask(self, plan: Plan, query: Value) -> Any:
         question = QUESTIONS[type(query)]
         fields = self._about(plan) | messages.as_fields(query)
+        fields["needs"] |= question.needs
         if question.has_text:
             fields["raw"] = True
 
@@ -149,12 +154,10 @@ class Remote:
 
     def _about(self, basis: Settings | Plan) -> dict[str, Any]:
         """The arguments of a call that name the run."""
-        fields: dict[str, Any]
+        fields = {"dataset": self.dataset, "needs": needed_by(basis)}
         if isinstance(basis, Settings):
-            fields = {"settings": messages.settings_message(basis), "needs": needed_by(basis)}
-        else:
-            fields = {"plan": self._sent(basis).message, "needs": needed_by(basis.settings)}
-        return fields | {"dataset": self.dataset}
+            return fields | {"settings": messages.settings_message(basis)}
+        return fields | {"plan": self._sent(basis).message}
 
     def _sent(self, plan: Plan) -> SentPlan:
         sent = self._latest

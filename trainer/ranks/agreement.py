@@ -1,14 +1,16 @@
 """Makes sure that all ranks read one run, and that none reads another's rows."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenreel.errors import MismatchError, TokenreelError, require
 from tokenreel.stream.plan.listed import list_hash
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.ranks.find import Ranks
-from tokenreel.trainer.ranks.group import Group
 from tokenreel.values import digest, plain
+
+if TYPE_CHECKING:
+    from tokenreel.trainer.ranks.group import Group
 
 T = TypeVar("T")
 
@@ -21,21 +23,21 @@ class Agreement:
 
     def __init__(self, ranks: Ranks, timeout: float, own_pins: bool) -> None:
         self._ranks = ranks
-        self._timeout = timeout
+        self.timeout = timeout
         self.begun = False
         # The plan pins as much of an unfinished build as there was when this rank looked.
         self.own_pins = own_pins
 
     def begin(self, position: Position, batch_rows: int) -> None:
         """Just before the first batch, so that it covers any checkpoint loaded until then."""
-        timeout = max(self._timeout, _START_SECONDS)
+        timeout = max(self.timeout, _START_SECONDS)
         self._compare(
             "ask for its first batch", timeout, position, {"micro_batch_size": batch_rows}
         )
         self.begun = True
 
     def on_amendment(self, position: Position, arguments: dict[str, Any]) -> None:
-        self._compare("call amend()", self._timeout, position, arguments)
+        self._compare("call amend()", self.timeout, position, arguments)
 
     def first_decides(self, decide: Callable[[], T]) -> T:
         """What `decide` gives or raises on the first rank, on all of them."""
@@ -71,7 +73,7 @@ class Agreement:
             self.own_pins = False
         self._check_same(group, _described(position) | more)
 
-    def _check_same(self, group: Group, mine: dict[str, Any]) -> None:
+    def _check_same(self, group: "Group", mine: dict[str, Any]) -> None:
         # Thousands of ranks exchange a hash each. The details follow only if those differ.
         ranks, hashes = zip(*group.gather((self._ranks.share.rank, digest(mine))), strict=True)
         if len(set(hashes)) > 1:

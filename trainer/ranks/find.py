@@ -3,11 +3,13 @@
 import os
 import socket
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenreel.errors import UsageError
 from tokenreel.stream.select.share import Share
-from tokenreel.trainer.ranks.group import Group
+
+if TYPE_CHECKING:
+    from tokenreel.trainer.ranks.group import Group
 
 # Launchers that start several tasks without setting RANK: the task count, and the task's number.
 _LAUNCHERS = {
@@ -21,12 +23,14 @@ _LAUNCHERS = {
 class Ranks:
     """This process's share of each step, and the processes that it can compare notes with."""
 
-    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+    def __init__(self, rank: int | None, world_size: int | None, group: Any, device: Any) -> None:
         data = sys.modules.get("torch.utils.data")
         if data and data.get_worker_info():
             raise misuse("inside a DataLoader worker")
         self._given = rank, world_size
         self._group = _process_group(group)
+        self._device = device
+        self.chosen = group is not None or world_size is not None  # by the program, not the launch
         self.share = self._find()
 
     def check_unchanged(self) -> None:
@@ -34,15 +38,17 @@ class Ranks:
             raise UsageError(
                 f"this Loader was made as rank {self.share.rank} of {self.share.world_size}, but "
                 f"the process is now rank {share.rank} of {share.world_size}. Make it after "
-                "initializing torch.distributed."
+                "initializing torch.distributed or jax.distributed."
             )
 
-    def group(self) -> Group | None:
+    def group(self) -> "Group | None":
         """The other ranks, if there are any and they can be reached."""
         size = self.share.world_size
         distributed = _distributed()
         if size > 1 and distributed and distributed.get_world_size(self._group) == size:
-            return Group(distributed, self._group)
+            from tokenreel.trainer.ranks.group import Group
+
+            return Group(self._group, self._device)
         return None
 
     def _find(self) -> Share:
@@ -79,6 +85,8 @@ def _process_group(group: Any) -> Any:
 def _launched_share() -> Share:
     if group := _distributed():
         return Share(group.get_rank(), group.get_world_size())
+    if (share := _jax_share()).world_size > 1:
+        return share
     rank = os.environ.get("RANK", "")
     world_size = os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():
@@ -101,6 +109,19 @@ def _launched_share() -> Share:
                 "would read the same rows. Initialize torch.distributed first, or set "
                 f"RANK=${number} and WORLD_SIZE=${count}."
             )
+    return Share()
+
+
+def _jax_share() -> Share:
+    """Asking JAX would start it, so it is asked only if the program has done that already."""
+    jax = sys.modules.get("jax")
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if (
+        jax
+        and bridge
+        and (bridge.distributed.global_state.client or bridge.backends_are_initialized())
+    ):
+        return Share(jax.process_index(), jax.process_count())
     return Share()
 
 

@@ -1,6 +1,11 @@
 """The other ranks, reached through torch.distributed."""
 
+import contextlib
 from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from tokenreel.stream.select.share import Share
 from tokenreel.trainer.ranks.roll_call import roll_call
@@ -11,29 +16,44 @@ _WITHOUT_A_STORE = ("mpi", "fake")
 
 
 class Group:
-    """The processes that share a loader's steps. Every method is a collective call."""
+    """The processes that share a loader's steps. Every method is a collective call.
 
-    def __init__(self, distributed: Any, group: Any) -> None:
-        self._distributed = distributed
-        self._group = distributed.group.WORLD if group is None else group
+    `device` is the loader's. NCCL would otherwise use the current GPU, which may be another rank's.
+    """
+
+    def __init__(self, group: Any, device: torch.device | None) -> None:
+        self._group: Any = group or dist.distributed_c10d._get_default_group()
+        self._gpu = device if device is not None and device.type == "cuda" else None
         self.member = Share(self._group.rank(), self._group.size())
 
     def meet(self, purpose: str, timeout: float) -> None:
         """Wait for all of them. If some do not come, raise an error that names those."""
-        if self._distributed.get_backend(self._group) not in _WITHOUT_A_STORE:
-            store = self._distributed.distributed_c10d._get_process_group_store(self._group)
-            own = self._distributed.PrefixStore(str(self._first()), store)
-            roll_call(own, self.member, purpose, timeout)
+        if dist.get_backend(self._group) not in _WITHOUT_A_STORE:
+            store = dist.distributed_c10d._get_process_group_store(self._group)
+            roll_call(PrefixStore(str(self._first()), store), self.member, purpose, timeout)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.member.world_size
-        self._distributed.all_gather_object(values, value, self._group)
+        with self._on_device():
+            dist.all_gather_object(values, value, self._group)
         return values
 
     def from_first(self, value: T) -> T:
         values = [value]
-        self._distributed.broadcast_object_list(values, self._first(), self._group)
+        with self._on_device():
+            dist.broadcast_object_list(values, self._first(), self._group)
         return values[0]
 
+    def total(self, count: int) -> int:
+        """On the CPU if the group can, so that it need not wait for the GPU."""
+        kinds = [device.type for device in self._group._device_types]
+        with self._on_device():
+            tensor = torch.tensor(count, device="cpu" if "cpu" in kinds or not kinds else kinds[0])
+            dist.all_reduce(tensor, group=self._group)
+        return int(tensor)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
+
     def _first(self) -> int:
-        return int(self._distributed.get_global_rank(self._group, 0))
+        return dist.get_global_rank(self._group, 0)

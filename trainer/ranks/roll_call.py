@@ -3,9 +3,13 @@
 A collective that one rank skips hangs the others without a word, or meets that rank's next
 all-reduce. This goes through torch.distributed's store, so it can give up, name the ranks that are
 missing, and leave the process group as it was.
+
+The store outlives a restart of the job. So the first rank opens each roll call under a new random
+name, and only answers under that name count.
 """
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -15,64 +19,82 @@ from tokenreel.wording import listed
 
 log = logging.getLogger("tokenreel")
 
-_ALL_PRESENT = b"all"
+_ALL_PRESENT = "all"
 _QUIET_SECONDS = 10
-_GRACE_SECONDS = 10  # for the first to come to say who is missing, so that not all need look
+_GRACE_SECONDS = 10  # for the first rank to say who is missing, so that not all need look
 _LONGEST_PAUSE = 0.25
 
 
 def roll_call(store: Any, member: Share, purpose: str, timeout: float) -> None:
     """Wait until all members have called this with the same `purpose`, such as "call amend()"."""
-    meeting = _Meeting(store, member.world_size, purpose)
-    arrivals = meeting.arrive(member.rank)
-    if arrivals == member.world_size:
-        meeting.close(_ALL_PRESENT)
-    first = arrivals == 1
+    roll = _Roll(store, member, purpose)
     started = time.monotonic()
-    speak_at = min(_QUIET_SECONDS, timeout / 2) if first else None
-    while not meeting.closed():
+    spoken = False
+    while not (outcome := roll.outcome()):
         waited = time.monotonic() - started
-        if waited > (timeout if first else timeout + _GRACE_SECONDS):
-            meeting.close(meeting.missing().encode() or _ALL_PRESENT)
-        elif speak_at is not None and waited > speak_at:
-            log.warning("waiting for rank %s to %s", meeting.missing(), purpose)
-            speak_at = None
+        if waited > timeout + (0 if roll.reports else _GRACE_SECONDS):
+            outcome = roll.give_up()
+            break
+        if roll.reports and not spoken and waited > min(_QUIET_SECONDS, timeout / 2):
+            log.warning("waiting for rank %s to %s", roll.missing(), purpose)
+            spoken = True
         time.sleep(min(0.001 + waited / 10, _LONGEST_PAUSE))
-    if (outcome := meeting.outcome()) != _ALL_PRESENT:
+    if outcome != _ALL_PRESENT:
         raise UnavailableError(
-            f"rank {outcome.decode()} did not {purpose} within {timeout:g} s. Every rank must, at "
-            "the same step. If that rank is only slow, raise the loader's `timeout`."
+            f"rank {outcome} did not {purpose} within {timeout:g} s. Every rank must, at the same "
+            "step. If that rank is only slow, raise the loader's `timeout`."
         )
 
 
-class _Meeting:
-    """The roll call that is open now. Whoever closes it opens the next."""
+class _Roll:
+    """One rank's part in a roll call."""
 
-    def __init__(self, store: Any, size: int, purpose: str) -> None:
+    def __init__(self, store: Any, member: Share, purpose: str) -> None:
         self._store = store
-        self._size = size
-        self._counter = f"tokenreel/{purpose}"
-        self._number = store.add(self._counter, 0)
+        self._member = member
+        self._latest = f"tokenreel/{purpose}"  # holds the name of the latest roll call
+        self._name = ""  # of the one that this rank has answered
+        if member.rank == 0:
+            store.set(self._latest, os.urandom(8).hex())
 
-    def arrive(self, rank: int) -> int:
-        """Gives how many have."""
-        self._store.set(self._key(rank), "here")
-        return int(self._store.add(self._key("arrivals"), 1))
+    @property
+    def reports(self) -> bool:
+        """The first rank says who is missing. While it is missing itself, all do."""
+        return self._member.rank == 0 or not self._name
+
+    def outcome(self) -> str:
+        """Empty while the roll call is open."""
+        latest = self._read(self._latest)  # first, so that a later one hides no outcome
+        if self._name and (outcome := self._read(self._key("outcome"))):
+            return outcome
+        if latest and latest != self._name and not self._read(f"{latest}/outcome"):
+            self._answer(latest)
+        everyone = self._member.world_size
+        if self._member.rank == 0 and self._store.add(self._key("answers"), 0) == everyone:
+            return self._close(_ALL_PRESENT)
+        return ""
 
     def missing(self) -> str:
-        ranks = range(self._size)
-        return listed(str(rank) for rank in ranks if not self._store.check([self._key(rank)]))
+        if not self._name:
+            return "0"
+        ranks = range(self._member.world_size)
+        absent = (rank for rank in ranks if not self._store.check([self._key(rank)]))
+        return listed(map(str, absent)) or "0"
 
-    def close(self, outcome: bytes) -> None:
+    def give_up(self) -> str:
+        return self._close(self.missing()) if self._name else self.missing()
+
+    def _answer(self, name: str) -> None:
+        self._name = name
+        if self._store.add(self._key(self._member.rank), 1) == 1:  # not again after a Ctrl-C
+            self._store.add(self._key("answers"), 1)
+
+    def _close(self, outcome: str) -> str:
         """Of several that do so, the first decides."""
-        self._store.compare_set(self._counter, str(self._number), str(self._number + 1))
-        self._store.compare_set(self._key("outcome"), "", outcome)
+        return str(self._store.compare_set(self._key("outcome"), "", outcome).decode())
 
-    def closed(self) -> bool:
-        return bool(self._store.check([self._key("outcome")]))
+    def _read(self, key: str) -> str:
+        return str(self._store.get(key).decode()) if self._store.check([key]) else ""
 
-    def outcome(self) -> bytes:
-        return bytes(self._store.get(self._key("outcome")))
-
-    def _key(self, name: object) -> str:
-        return f"{self._counter}/{self._number}/{name}"
+    def _key(self, part: object) -> str:
+        return f"{self._name}/{part}"

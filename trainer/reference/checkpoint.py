@@ -8,7 +8,7 @@ import torch
 
 from tokenreel.errors import DataError, UsageError
 from tokenreel.store.files import replacing
-from tokenreel.trainer.saved import CHECKPOINT, hold
+from tokenreel.trainer.saved.states import CHECKPOINT, hold
 
 
 class RunFolder:

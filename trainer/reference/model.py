@@ -10,6 +10,8 @@ from tokenreel.arrays import ceil_div
 
 
 class Shape(NamedTuple):
+    """The size of a model."""
+
     vocab_size: int
     dim: int
     layers: int
@@ -17,6 +19,8 @@ class Shape(NamedTuple):
 
 
 class Model(nn.Module):
+    """Maps ids of shape (rows, width) to logits of shape (rows, width, vocab_size)."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.dim // shape.heads
@@ -47,6 +51,8 @@ class Model(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then a feed-forward layer, each added to its input."""
+
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         inner = 32 * ceil_div(dim * 8, 3 * 32)
@@ -77,14 +83,18 @@ def _rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def token_losses(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """Each position's loss (zero where there is no target), and which positions have one."""
     device = batch["input_ids"].device
-    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     with torch.autocast("cuda" if bf16 else "cpu", torch.bfloat16, enabled=bf16):
         logits = model(batch["input_ids"], batch.get("position_ids"))
-    if "targets" in batch:
-        targets = batch["targets"]
-    else:
-        targets = functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    targets = targets_of(batch)
     losses = functional.cross_entropy(
         logits.flatten(0, 1).float(), targets.flatten(), reduction="none"
     )
     return losses.view_as(targets), targets != -100
+
+
+def targets_of(batch: dict[str, Tensor]) -> Tensor:
+    """The token that each position should predict, or -100."""
+    if "targets" in batch:
+        return batch["targets"]
+    return functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,20 +16,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.stream.inspect.digest import MODULUS, as_text
-from tokenreel.stream.plan.sources import named_sources
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch
-from tokenreel.trainer.devices import converter
+from tokenreel.trainer.devices import device_for
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.reference.checkpoint import RunFolder
 from tokenreel.trainer.reference.model import Model, Shape, token_losses
 from tokenreel.trainer.reference.validation import Validation
+from tokenreel.trainer.step import Step
 from tokenreel.wire.security import Security
+
+T = TypeVar("T")
 
 log = logging.getLogger("tokenreel")
 
 
 class Options(NamedTuple):
+    """The flags of `tokenreel train` that are not settings."""
+
     dataset: str
     server: str | None
     security: Security
@@ -61,15 +65,25 @@ def train(settings: Settings, options: Options) -> None:
 
 class _Trainer:
     def __init__(self, settings: Settings, options: Options, device: torch.device) -> None:
-        self._options, self._device = options, device
-        self._loader = self._open_loader(settings, options.max_steps)
-        sources = len(named_sources(settings) or self._loader.info.sources)
-        rows = max(options.validation_rows, sources)  # each gives at least one
-        self._validation = Validation(self._open_loader, settings, rows, self._total)
+        self._options = options
+        self._device = device
+        self._loader = Loader(
+            options.dataset,
+            server=options.server,
+            settings=settings,
+            micro_batch_size=options.micro_batch_size,
+            max_steps=options.max_steps,
+            device=device,
+            timeout=options.timeout,
+            token=options.security.token,
+            tls=options.security.tls,
+        )
+        self._validation = Validation(self._loader, options.validation_rows, self._total)
         self._folder = RunFolder(
             options.out, writes=not dist.is_initialized() or dist.get_rank() == 0
         )
-        self._waited, self._digest = 0.0, 0  # of every step so far, over all ranks
+        self._waited = 0.0  # for data, in this step
+        self._digest = 0  # of every step so far, over all ranks
         self._schedule = {"learning_rate": options.learning_rate, "max_steps": options.max_steps}
 
         torch.manual_seed(settings.seed)
@@ -78,71 +92,64 @@ class _Trainer:
         self._model = Model(self._shape).to(device)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), betas=(0.9, 0.95))
         self._resume()
-        self._wrapped: nn.Module = self._model
-        if dist.is_initialized():
-            # DDP regroups its buckets after the first step, which would change the order of sums
-            # at a resume. Looking for unused parameters switches that off.
-            self._wrapped = DistributedDataParallel(
-                self._model, find_unused_parameters=dist.get_world_size() > 2
-            )
+        self._wrapped = _distributed(self._model, device)
 
     def run(self) -> None:
-        options, loader = self._options, self._loader
-        sums = torch.zeros(2, device=self._device)  # this step's loss, and its targets
-        started, first_step, digest = time.perf_counter(), loader.step, 0
-        for batch in self._timed(loader.forever()):
-            sums += self._accumulate(batch)
-            digest += batch.digest
-            if not batch.ends_step:
-                continue
-            high, low = self._total(torch.tensor(divmod(digest, 2**32))).tolist()
-            self._digest, digest = (self._digest + high * 2**32 + low) % MODULUS, 0
-            loss, tokens = self._total(sums).tolist()
-            self._update(batch.step, tokens)
+        options = self._options
+        loader = self._loader
+        first_step = saved_at = loader.step
+        started = time.perf_counter()
+        for step in self._timed(loader.steps()):
+            loss = self._learn(step)
             seconds = time.perf_counter() - started
             metrics = {
-                "step": batch.step,
-                "loss": loss / max(tokens, 1),
-                "tokens_per_second": round(tokens / seconds),
+                "step": step.number,
+                "loss": loss,
+                "tokens_per_second": round(step.loss_tokens / seconds),
                 "data_wait": round(self._waited / seconds, 5),
                 "digest": as_text(self._digest),
             }
             if not math.isfinite(loss):
                 raise TokenreelError(
-                    f"the loss is {loss} at step {batch.step}. Lower --learning-rate."
+                    f"the loss is {loss} at step {step.number}. Lower --learning-rate."
                 )
-            last = loader.finished
-            if last or loader.step % options.validate_every == 0:
+            validates = loader.finished or loader.step % options.validate_every == 0
+            if validates:
                 metrics |= self._validation.measure(self._model)
             self._folder.record(metrics)
-            if (
-                last
-                or "validation_loss" in metrics
-                or (batch.step - first_step) % options.log_every == 0
-            ):
+            if validates or (step.number - first_step) % options.log_every == 0:
                 log.info(_described(metrics))
-            if last or loader.step % options.checkpoint_every == 0:
+            if loader.step % options.checkpoint_every == 0:
                 self._save()
-            sums.zero_()
-            started, self._waited = time.perf_counter(), 0.0
-        if loader.step > first_step and not last:  # a followed build ran out
+                saved_at = loader.step
+            started = time.perf_counter()
+            self._waited = 0.0
+        if loader.step != saved_at:
             self._save()
         log.info("finished after %d steps, with the digest %s", loader.step, as_text(self._digest))
 
-    def _accumulate(self, batch: Batch) -> Tensor:
+    def _learn(self, step: Step) -> float:
+        """One update of the model. Gives the mean loss over all ranks' targets."""
+        summed = torch.zeros((), device=self._device)
+        digest = 0
+        for batch in self._timed(iter(step)):
+            summed += self._accumulate(batch, step.loss_scale)
+            digest += batch.digest
+        self._update(step.number)
+        high, low = self._total(torch.tensor(divmod(digest, 2**32))).tolist()
+        self._digest = (self._digest + high * 2**32 + low) % MODULUS
+        return float(self._total(summed)) / max(step.loss_tokens, 1)
+
+    def _accumulate(self, batch: Batch, loss_scale: float) -> Tensor:
         """Add the gradient of the summed loss. A sum, unlike a mean, is finite on filler."""
         quiet = isinstance(self._wrapped, DistributedDataParallel) and not batch.ends_step
         with self._wrapped.no_sync() if quiet else contextlib.nullcontext():  # type: ignore[operator]
-            losses, scored = token_losses(self._wrapped, batch)
+            losses, _ = token_losses(self._wrapped, batch)
             loss = losses.sum()
-            loss.backward()
-        return torch.stack([loss.detach(), scored.sum()])
+            (loss * loss_scale).backward()
+        return loss.detach()
 
-    def _update(self, step: int, tokens: float) -> None:
-        ranks = dist.get_world_size() if dist.is_initialized() else 1  # DDP has divided by this
-        for parameter in self._model.parameters():
-            assert parameter.grad is not None
-            parameter.grad *= ranks / max(tokens, 1)
+    def _update(self, step: int) -> None:
         nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         total = self._options.max_steps
         warmup = min((step + 1) / max(total // 20, 1), 1)
@@ -185,25 +192,11 @@ class _Trainer:
             log.info("resumed at step %d", self._loader.step)
         self._folder.rewind(self._loader.step)
 
-    def _open_loader(self, settings: Settings, max_steps: int | None = None) -> Loader:
-        options = self._options
-        return Loader(
-            options.dataset,
-            server=options.server,
-            settings=settings,
-            micro_batch_size=options.micro_batch_size,
-            max_steps=max_steps,
-            device=self._device,
-            timeout=options.timeout,
-            token=options.security.token,
-            tls=options.security.tls,
-        )
-
-    def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _timed(self, items: Iterator[T]) -> Iterator[T]:
         asked = time.perf_counter()
-        for batch in batches:
+        for item in items:
             self._waited += time.perf_counter() - asked
-            yield batch
+            yield item
             asked = time.perf_counter()
 
     def _total(self, tensor: Tensor) -> Tensor:
@@ -213,12 +206,23 @@ class _Trainer:
         return tensor
 
 
+def _distributed(model: Model, device: torch.device) -> nn.Module:
+    if not dist.is_initialized():
+        return model
+    wrapped = DistributedDataParallel(model)
+    # DDP regroups its buckets after its first backward pass, which changes the order of its sums.
+    # Spending that pass here makes the first step after a resume like any other.
+    wrapped(torch.zeros(1, 2, dtype=torch.long, device=device)).sum().backward()
+    model.zero_grad()
+    return wrapped
+
+
 @contextlib.contextmanager
 def _process_group(name: str | None) -> Iterator[torch.device]:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    if not converter(name):  # also refuses a device that this machine lacks
+    if not device_for(name).target:  # also refuses a device that this machine lacks
         raise UsageError("training needs a torch device. Use cpu or cuda.")
     device = torch.device(name)
     if device.type == "cuda":
@@ -241,9 +245,11 @@ def _described(metrics: dict[str, Any]) -> str:
         f"step {metrics['step']}  loss {metrics['loss']:.4f}  "
         f"{metrics['tokens_per_second']:,} tokens/s  {metrics['data_wait']:.1%} waiting for data"
     )
-    if "validation_loss" not in metrics:
-        return text
-    parts = ", ".join(
-        f"{name} {loss:.4f}" for name, loss in metrics["validation_by_source"].items()
-    )
-    return f"{text}  validation loss {metrics['validation_loss']:.4f} ({parts})"
+    for key, by_source, title in (
+        ("validation_loss", "validation_by_source", "validation loss"),
+        ("bits_per_byte", "bits_per_byte_by_source", "bits per byte"),
+    ):
+        if key in metrics:
+            parts = ", ".join(f"{name} {value:.4f}" for name, value in metrics[by_source].items())
+            text += f"  {title} {metrics[key]:.4f} ({parts})"
+    return text

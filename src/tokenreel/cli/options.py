@@ -44,7 +44,7 @@ as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
 server = option(
     "--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder."
 )
-STATE_HELP = "A run's folder, a torch checkpoint, or a loader's state as JSON."
+STATE_HELP = "A checkpoint's folder or file, or a loader's state as JSON."
 state = option("--state", type=PATH, help=f"{STATE_HELP} It supplies the settings.")
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]

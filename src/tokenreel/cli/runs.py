@@ -1,6 +1,7 @@
 """plan and train."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,11 @@ def plan(
     from tokenreel.store.catalog import Catalog
     from tokenreel.stream.bound import Binder
     from tokenreel.stream.inspect.forecast import forecast
+    from tokenreel.stream.plan.homes import resolve_again
     from tokenreel.stream.plan.resolve import resolve
     from tokenreel.stream.plan.rules import make_settings
     from tokenreel.stream.plan.state import basis_for, read_state, restore_state
-    from tokenreel.trainer.saved import find_state
+    from tokenreel.trainer.saved.states import find_state
     from tokenreel.values import plain
 
     catalog = Catalog()
@@ -47,7 +49,9 @@ def plan(
     earlier = read_state(saved)[0] if saved else None
     basis = basis_for(make_settings(earlier.settings if earlier else None, settings), earlier)
     if isinstance(basis, Settings):
-        basis = resolve(catalog, dataset, basis)
+        afresh = partial(resolve, catalog, dataset)
+        beside = partial(catalog.beside, dataset)
+        basis = resolve_again(basis, afresh, beside) if saved else afresh(basis)
     if saved:
         basis = restore_state(saved, basis)[0]
     bound = Binder(catalog).bind(dataset, basis)
@@ -59,9 +63,18 @@ def plan(
     if as_json:
         print(json.dumps(plain(run), indent=2))
         return
-    header = ("source", "rows", "tokens", "passes", "runs out at step", "remainder tokens")
+    header = (
+        "source",
+        "rows",
+        "tokens",
+        "passes",
+        "runs out at step",
+        "remainder tokens",
+        "loss tokens",
+    )
     print(table(header, [(name, *plain(source).values()) for name, source in run.sources.items()]))
     print(f"\n{run.steps:,} steps, {run.rows:,} rows, {run.tokens:,} tokens")
+    print("; ".join([f"{run.loss_tokens:,} tokens carry loss", *run.loss_notes]))
     print(f"{run.dropped_rows:,} rows dropped at the ends of epochs")
     if run.skipped_steps:
         print(f"{run.skipped_steps:,} of the steps are skipped, and their rows are not counted")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenreel.stream.inspect.documents import Document
     from tokenreel.stream.inspect.explain import ExplainedRow
     from tokenreel.trainer.loader import Loader
-    from tokenreel.trainer.saved import Saved
+    from tokenreel.trainer.saved.states import Saved
 
 _TIMEOUT = 60
 _NATURAL = IntRange(min=0)
@@ -42,7 +42,7 @@ def _opened(work: Callable[..., None]) -> Callable[..., None]:
         **rest: Any,
     ) -> None:
         from tokenreel.trainer.loader import Loader
-        from tokenreel.trainer.saved import find_state
+        from tokenreel.trainer.saved.states import find_state
 
         saved, secret = find_state(state) if state else None, security()
         if "world_size" in rest:
@@ -161,7 +161,7 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
     "--settings",
     type=options.PATH,
     callback=lambda context, flag, path: options.read_settings(path),
-    help="For `row_ids`.",
+    help="The run's own: for `row_ids`, or `sources` that have moved.",
 )
 @_opened
 def amend(
@@ -175,7 +175,7 @@ def amend(
     **changes: Any,
 ) -> None:
     """Change a stopped run. It then resumes with its original arguments."""
-    from tokenreel.trainer.saved import rewrite_state
+    from tokenreel.trainer.saved.states import rewrite_state
 
     step = loader.amend(
         weights=None if weights is None else options.parse_weights(weights),
@@ -189,6 +189,8 @@ def amend(
 
 def _row(row: "ExplainedRow", full: bool) -> str:
     lines = [f"row {row.row}: rank {row.rank}, source {row.source}, row id {row.row_id}"]
+    if row.repetitive:
+        lines[0] += ", repetitive: no loss"
     for piece in row.pieces:
         part = f"tokens {piece.start}:{piece.start + piece.tokens} of {piece.document.tokens}"
         lines.append(f"  {_origin(piece.document)}, {part}{', quarantined' * piece.quarantined}")

@@ -17,6 +17,8 @@ _Direction = Callable[[Ints, Ints, Keys, int], Ints]
 
 
 class Shuffle(NamedTuple):
+    """A way to order a pass, and its inverse."""
+
     row_at: _Direction
     place_of: _Direction
 

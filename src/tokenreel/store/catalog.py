@@ -7,19 +7,19 @@ from pathlib import Path
 
 from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.store.tracked import Trust
+from tokenreel.store.tracked import FilePolicy
 
 
 class Catalog:
     """Opens datasets by name. Without `locate`, that is a path from the present working folder."""
 
     def __init__(
-        self, locate: Callable[[str], Path] | None = None, trust: Trust | None = None
+        self, locate: Callable[[str], Path] | None = None, policy: FilePolicy | None = None
     ) -> None:
         base = Path() if locate else Path.cwd()
         self._by_path = not locate
         self._locate = locate or (lambda name: base / os.path.expanduser(name))
-        self._trust = trust or Trust()
+        self._policy = policy or FilePolicy()
         self._snapshots: dict[Path, Snapshot] = {}
         self._locks: dict[Path, threading.Lock] = {}
 
@@ -43,6 +43,6 @@ class Catalog:
         with self._locks.setdefault(root, threading.Lock()):
             known = self._snapshots.get(root)
             self._snapshots[root] = snapshot = (
-                known.refreshed() if known else Snapshot.open(root, self._trust)
+                known.refreshed() if known else Snapshot.open(root, self._policy)
             )
             return snapshot

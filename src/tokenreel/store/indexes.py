@@ -30,11 +30,15 @@ _INLINE_BYTES = 16_384  # of document ends; more would hold the interpreter for 
 
 
 class Index(NamedTuple):
+    """How many rows a layout cuts from one shard, and its table for finding them."""
+
     rows: int
     table: Ints  # two-dimensional
 
 
 class Deriver(NamedTuple):
+    """A way to make an index from a shard's document ends, for rows of one width."""
+
     name: str  # part of the file name: it must change if the function's results do
     function: Callable[[Ints, int], Index]
     width: int

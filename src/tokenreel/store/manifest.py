@@ -31,6 +31,8 @@ class Outside(Value, frozen=True):
 
 
 class File(Value, frozen=True, omit_defaults=True):
+    """One of a dataset's files."""
+
     path: _RelativePath
     size: Count
     sha256: Annotated[str, msgspec.Meta(min_length=64, max_length=64)]
@@ -38,6 +40,8 @@ class File(Value, frozen=True, omit_defaults=True):
 
 
 class Shard(Value, frozen=True):
+    """Some whole documents of one split, and their files."""
+
     documents: Count
     tokens: Count
     files: dict[str, File]  # by kind: tokens, ends, origins, and any further per-token arrays
@@ -45,12 +49,16 @@ class Shard(Value, frozen=True):
 
 
 class Source(Value, frozen=True):
+    """A named body of documents: its shards, and the record of what was read for them."""
+
     splits: dict[Split, tuple[Shard, ...]] = {}
     receipts: dict[Split, tuple[File, ...]] = {}  # one for each unit, by the inputs it read
     counts: dict[str, Count] = {}  # records read, and what became of them
 
 
 class TokenizerInfo(Value, frozen=True):
+    """The tokenizer that a dataset's ids belong to."""
+
     name: str
     file: File | None  # an import may have none
     library: str
@@ -65,6 +73,8 @@ class TokenizerInfo(Value, frozen=True):
 
 
 class Extent(Value, frozen=True):
+    """How much of a split there was when a build finished it."""
+
     shards: Count
     tokens: Count
 
@@ -104,6 +114,8 @@ class End(Value, frozen=True, tag_field="record", tag="end"):
 
 
 class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
+    """All that a dataset holds. Later `Commit` and `End` records add to it."""
+
     format: int
     status: Status
     error: str

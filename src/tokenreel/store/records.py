@@ -9,7 +9,7 @@ import msgspec
 
 from tokenreel.errors import DataError, MismatchError, NotFoundError
 from tokenreel.store.manifest import FORMAT, Commit, End, Manifest
-from tokenreel.store.tracked import Trust
+from tokenreel.store.tracked import FilePolicy
 
 _RECORD_NAME = re.compile(r"(\d{10})\.json")
 _decode = msgspec.json.Decoder(Manifest | Commit | End).decode
@@ -46,9 +46,9 @@ def record_numbers(root: Path) -> list[int]:
     return sorted(int(match[1]) for match in map(_RECORD_NAME.fullmatch, names) if match)
 
 
-def read_head(root: Path, known: Head | None = None, trust: Trust | None = None) -> Head:
+def read_head(root: Path, known: Head | None = None, policy: FilePolicy | None = None) -> Head:
     """The latest state. Given an earlier one, this reads only the records since."""
-    if known and (head := _read_forward(root, known, trust)):
+    if known and (head := _read_forward(root, known, policy)):
         return head
     tried = None
     while (numbers := record_numbers(root)) != tried:  # a writer may be replacing old records
@@ -61,7 +61,7 @@ def read_head(root: Path, known: Head | None = None, trust: Trust | None = None)
             raise NotFoundError(
                 f"{root} is not a dataset: it has no manifest. Make one with `tokenreel build`."
             )
-        if head := _read_backward(root, numbers[-1], trust):
+        if head := _read_backward(root, numbers[-1], policy):
             return head
         tried = numbers
     raise DataError(
@@ -69,10 +69,10 @@ def read_head(root: Path, known: Head | None = None, trust: Trust | None = None)
     )
 
 
-def _read_forward(root: Path, known: Head, trust: Trust | None) -> Head | None:
+def _read_forward(root: Path, known: Head, policy: FilePolicy | None) -> Head | None:
     added: list[Commit | End] = []
     stamp = known.stamp
-    while found := _read(root, known.number + len(added) + 1, trust):
+    while found := _read(root, known.number + len(added) + 1, policy):
         record, stamp = found
         if isinstance(record, Manifest):
             return None
@@ -88,10 +88,10 @@ def _read_forward(root: Path, known: Head, trust: Trust | None) -> Head | None:
     return Head(_apply(root, known.manifest, added), known.number + len(added), stamp, known.base)
 
 
-def _read_backward(root: Path, last: int, trust: Trust | None) -> Head | None:
+def _read_backward(root: Path, last: int, policy: FilePolicy | None) -> Head | None:
     added: list[Commit | End] = []
     stamps = []
-    while found := _read(root, last - len(added), trust):
+    while found := _read(root, last - len(added), policy):
         record, stamp = found
         stamps.append(stamp)
         if isinstance(record, Manifest):
@@ -111,13 +111,13 @@ def _apply(root: Path, manifest: Manifest, records: list[Commit | End]) -> Manif
 
 
 def _read(
-    root: Path, number: int, trust: Trust | None
+    root: Path, number: int, policy: FilePolicy | None
 ) -> tuple[Manifest | Commit | End, tuple[int, int]] | None:
     path = record_path(root, number)
     try:
         with path.open("rb") as file:
-            if trust:
-                trust.check_inside(path)
+            if policy:
+                policy.check_inside(path)
             data, stamp = file.read(), _stamp(os.fstat(file.fileno()))
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -23,6 +23,8 @@ def dtype_for(vocab_size: int) -> Dtype:
 
 
 class ShardWriter:
+    """One shard, while its documents are being added."""
+
     def __init__(self, folder: Path, stem: str, dtype: Dtype) -> None:
         self._dtype = DTYPES[dtype]
         self._files = {kind: NewFile(folder, stem, kind) for kind in KINDS}

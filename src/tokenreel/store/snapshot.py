@@ -16,7 +16,7 @@ from tokenreel.store.mappings import cached_mapping
 from tokenreel.store.records import Head, read_head
 from tokenreel.store.shard import DTYPES, END, KINDS
 from tokenreel.store.stored import StoredFile
-from tokenreel.store.tracked import TrackedFile, Trust
+from tokenreel.store.tracked import FilePolicy, TrackedFile
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
 
@@ -58,7 +58,7 @@ class SplitData(NamedTuple):
     digests: Sequence[str]  # digests[k] pins the tokens and boundaries of the first k shards
 
 
-_ON_SIGHT = Trust()
+_ON_SIGHT = FilePolicy()
 
 
 class Snapshot:
@@ -68,17 +68,24 @@ class Snapshot:
     """
 
     def __init__(
-        self, root: Path, head: Head, trust: Trust = _ON_SIGHT, previous: "Snapshot | None" = None
+        self,
+        root: Path,
+        head: Head,
+        policy: FilePolicy = _ON_SIGHT,
+        previous: "Snapshot | None" = None,
     ) -> None:
-        self.root, self.head, self.manifest, self._trust = root, head, head.manifest, trust
+        self.root = root
+        self.head = head
+        self.manifest = head.manifest
+        self._policy = policy
         known = previous._splits if previous and previous.head.base == head.base else {}
         self._earlier: dict[tuple[str, int, str], StoredFile] = {}
         if previous and not known:
             shards = (shard for data in previous._splits.values() for shard in data.array.shards)
             files = (file for shard in shards for file in (shard.tokens, shard.ends, shard.origins))
             self._earlier = {(file.path, file.offset, file.sha256): file for file in files}
-        self._hashing = trust._replace(hash_first=True)
-        self._check_folder = functools.cache(trust.check_inside)
+        self._hashing = policy._replace(hash_first=True)
+        self._check_folder = functools.cache(policy.check_inside)
         definition = self.manifest.tokenizer.file
         self._tokenizer = definition and self._track(definition)
         nothing = TokenArray(DTYPES[self.manifest.dtype], [], starts_of([]), starts_of([]))
@@ -94,12 +101,12 @@ class Snapshot:
             self._earlier = {}
 
     @classmethod
-    def open(cls, root: Path, trust: Trust = _ON_SIGHT) -> "Snapshot":
-        return cls(root, read_head(root, None, trust), trust)
+    def open(cls, root: Path, policy: FilePolicy = _ON_SIGHT) -> "Snapshot":
+        return cls(root, read_head(root, None, policy), policy)
 
     def refreshed(self) -> "Snapshot":
-        head = read_head(self.root, self.head, self._trust)
-        return self if head is self.head else Snapshot(self.root, head, self._trust, self)
+        head = read_head(self.root, self.head, self._policy)
+        return self if head is self.head else Snapshot(self.root, head, self._policy, self)
 
     def split(self, source: str, split: str) -> SplitData:
         """A split that holds nothing is empty, not missing."""
@@ -189,14 +196,14 @@ class Snapshot:
         )
 
     def _track(self, file: File, hash_first: bool = False) -> StoredFile:
-        if self._trust.elsewhere:
-            return self._trust.elsewhere(self.root, file)
+        if self._policy.elsewhere:
+            return self._policy.elsewhere(self.root, file)
         path, offset, _ = place_of(self.root, file)
-        if self._trust.within and not file.outside:
+        if self._policy.within and not file.outside:
             self._check_folder(os.path.dirname(path))
-        trust = self._hashing if hash_first else self._trust
+        policy = self._hashing if hash_first else self._policy
         known = self._earlier.pop((path, offset, file.sha256), None)
-        return known or TrackedFile(self.root, file, trust)
+        return known or TrackedFile(self.root, file, policy)
 
 
 def check_split(split: str) -> None:

@@ -19,6 +19,8 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Tokenizer(Protocol):
+    """Turns text into ids and back, whichever library does it."""
+
     library: str
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:

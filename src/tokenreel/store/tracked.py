@@ -16,7 +16,7 @@ from tokenreel.store.stored import Stamp, StoredFile
 _hashing = [threading.Lock() for _ in range(64)]  # streams that want one file hash it once
 
 
-class Trust(NamedTuple):
+class FilePolicy(NamedTuple):
     """Where a dataset's files may be, and how far they are believed."""
 
     within: tuple[Path, ...] = ()  # if any: no link or import may lead out of these folders
@@ -41,17 +41,19 @@ class Trust(NamedTuple):
 class TrackedFile(StoredFile):
     """Trusted as first seen. If its inode or times then change, its sha256 decides."""
 
-    __slots__ = ("_bad", "_good", "_trust", "_whole", "offset", "path", "sha256", "size")
+    __slots__ = ("_bad", "_good", "_policy", "_whole", "offset", "path", "sha256", "size")
     reader = MappedReader()
 
-    def __init__(self, root: Path, file: File, trust: Trust) -> None:
+    def __init__(self, root: Path, file: File, policy: FilePolicy) -> None:
         self.path, self.offset, self._whole = place_of(root, file)
-        self.size, self.sha256, self._trust = file.size, file.sha256, trust
-        if trust.within and (file.outside or os.path.islink(self.path)):
-            trust.check_inside(self.path, imported=bool(file.outside))
+        self.size = file.size
+        self.sha256 = file.sha256
+        self._policy = policy
+        if policy.within and (file.outside or os.path.islink(self.path)):
+            policy.check_inside(self.path, imported=bool(file.outside))
         stamp = self._stamp()
         touched = file.outside and file.outside.mtime_ns != stamp[1]  # others write to those
-        self._good: Stamp | None = None if trust.hash_first or touched else stamp
+        self._good: Stamp | None = None if policy.hash_first or touched else stamp
         self._bad: Stamp | None = None
 
     def check(self) -> Stamp:
@@ -62,7 +64,7 @@ class TrackedFile(StoredFile):
                 return stamp
         except OSError:
             pass
-        self._trust.check_inside(self.path)
+        self._policy.check_inside(self.path)
         with _hashing[hash(self.sha256) % len(_hashing)]:
             if (stamp := self._stamp()) not in (self._good, self._bad):
                 if sha256_of(self.path, self.offset, self.size) == self.sha256:

@@ -188,7 +188,7 @@ def _current_pins(
         snapshot = bound.open(reference.dataset)
         check_same_tokenizer(bound.open(), snapshot)
         check_boundaries(snapshot, plan.settings)
-        pin = first_pin(snapshot, Pin.blank(name, reference), replace(plan.settings, follow=False))
+        pin = first_pin(snapshot, Pin.naming(name, reference), replace(plan.settings, follow=False))
         if name not in old and not pin.rows:
             raise too_small(pin, plan.settings)
         if name not in old or pin.shards > old[name].shards:

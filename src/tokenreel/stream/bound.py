@@ -1,6 +1,6 @@
 """A plan, checked against its data. Every stream and question with that plan shares the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from tokenreel.stream.settings import Settings
 from tokenreel.wording import suggest
 
 _PLAIN_PLAN_ENTRIES = 20_000  # what the smallest plan counts as
+_EMPTY_ARRAY_ITEMS = 100  # likewise, for a remembered array
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class BoundPlan:
     token_bases: Ints  # (sources + 1,) where each starts in `array`
     document_bases: Ints  # (sources + 1,)
     quarantine: Quarantine
-    sorted_groups: Memo[Ints]  # what `bucket_steps` has sorted, so that ranks need not each do it
+    shared: Memo[Ints]  # what ranks would each work out over whole steps, such as a sorted group
 
     @property
     def settings(self) -> Settings:
@@ -56,6 +57,10 @@ class BoundPlan:
     def open(self, dataset: str = "") -> Snapshot:
         """A dataset as it is now, by the name that a pin would give it."""
         return self.catalog.open(self.homes.get(dataset, dataset))
+
+    def remembered(self, key: Hashable, make: Callable[[], Ints]) -> Ints:
+        """An array that depends on the plan and `key` alone, made by the first rank to want it."""
+        return self.shared.get((self.plan.key, key), make, lambda a: _EMPTY_ARRAY_ITEMS + len(a))
 
     def check_has(self, pins: Sequence[Pin]) -> None:
         """Refuse data that lacks what an earlier binding of the same plan had."""
@@ -77,19 +82,19 @@ class BoundPlan:
 class Binder:
     """Binds plans to a catalog's datasets, and keeps the results while the data stays the same.
 
-    `plan_entries` and `sorted_rows` bound what is kept. By default it is the latest of each.
+    `plan_entries` and `shared_items` bound what is kept. By default it is the latest of each.
     """
 
-    def __init__(self, catalog: Catalog, plan_entries: int = 0, sorted_rows: int = 0) -> None:
+    def __init__(self, catalog: Catalog, plan_entries: int = 0, shared_items: int = 0) -> None:
         self.catalog = catalog
         self._bound: Memo[BoundPlan] = Memo(plan_entries)
-        self._sorted_groups: Memo[Ints] = Memo(sorted_rows)
+        self._shared: Memo[Ints] = Memo(shared_items)
 
     def bind(self, dataset: str, plan: Plan) -> BoundPlan:
         return self._bound.get(
             (dataset, plan.key),
             lambda: self._bind(dataset, plan),
-            weight=_entries(plan),
+            weigh=lambda bound: _entries(bound.plan),
             still_good=BoundPlan.is_current,
         )
 
@@ -118,7 +123,7 @@ class Binder:
             token_bases=starts_of([array.tokens for array in arrays]),
             document_bases=document_bases,
             quarantine=Quarantine(ordering, document_bases),
-            sorted_groups=self._sorted_groups,
+            shared=self._shared,
         )
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Origin, read_origins
 from tokenreel.store.snapshot import Info
+from tokenreel.store.token_bytes import token_bytes
 from tokenreel.stream.bound import Binder
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
@@ -49,6 +51,10 @@ class Dataset:
     def tokenizer_json(self) -> str:
         """The tokenizer's definition, for `tokenizers.Tokenizer.from_str`."""
         return self._snapshot.tokenizer_json().decode()
+
+    def token_bytes(self) -> Ints:
+        """The bytes of text that each id stands for, of shape (vocab_size,). Special ids have 0."""
+        return token_bytes(self.tokenizer_json(), self.info.vocab_size)
 
     def documents(self, source: str = "default", split: str = "train") -> Iterator[NDArray[Any]]:
         """Each document's tokens, with its BOS and EOS, as a read-only array."""

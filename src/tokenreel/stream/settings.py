@@ -50,6 +50,7 @@ class About(NamedTuple):
     help: str
     resume: Resume = Resume.SAME
     flag: bool = True  # if not, the commands take it from --settings alone
+    shape: bool = False  # it shapes batches, so a run's held-out loaders share it
     added: bool = False  # since 0.1, so a run that sets it needs a feature of its name
 
 
@@ -81,26 +82,29 @@ class Settings(Value, frozen=True, kw_only=True):
     ('packed', 2049)
     """
 
-    seq_len: Annotated[int, Meta(ge=1, le=MAX_SEQ_LEN), About("The width of a row.")]
+    seq_len: Annotated[int, Meta(ge=1, le=MAX_SEQ_LEN), About("The width of a row.", shape=True)]
     global_batch_size: Annotated[BatchSize, About("The rows in a step, over all ranks.")]
     seed: Annotated[int, Meta(ge=0), About("The seed of the order.")] = 0
     split: Annotated[str, About("The split to read: train, validation or test.")] = "train"
     epoch_end: Annotated[EpochEnd, About("What becomes of an epoch's last rows.")] = "partial"
 
-    layout: Annotated[LayoutName, About("How documents become rows.")] = "packed"
-    shift: Annotated[bool, About("Give targets in place of labels.")] = False
-    document_mask: Annotated[bool, About("Keep the documents in a row apart.")] = False
+    layout: Annotated[LayoutName, About("How documents become rows.", shape=True)] = "packed"
+    shift: Annotated[bool, About("Give targets in place of labels.", shape=True)] = False
+    document_mask: Annotated[bool, About("Keep the documents in a row apart.", shape=True)] = False
     flatten: Annotated[
-        bool, About("Join a batch's rows into one, without padding.", Resume.FREE)
+        bool, About("Join a batch's rows into one, without padding.", Resume.FREE, shape=True)
     ] = False
-    pad_id: Annotated[_TokenId | None, About("The id of padding.", Resume.FREE)] = None
+    pad_id: Annotated[_TokenId | None, About("The id of padding.", Resume.FREE, shape=True)] = None
     pad_multiple: Annotated[
-        _Positive, About("Round a batch's width up to a multiple of this.", Resume.FREE)
+        _Positive, About("Round a batch's width up to a multiple of this.", Resume.FREE, shape=True)
     ] = 8
     crop: Annotated[
         _Natural, About("Drop a seeded prefix of up to this many tokens from each row.")
     ] = 0
     bucket_steps: Annotated[_Natural, About("Group rows by length within this many steps.")] = 0
+    mask_repeats: Annotated[
+        bool, About("Take rows that repeat a short pattern 32 times out of the loss.", added=True)
+    ] = False
 
     shuffle: Annotated[Shuffle | None, About("The order of each pass over a source.")] = None
     block_rows: Annotated[_Positive, About("The rows in a block or window.")] = 8192
@@ -157,6 +161,7 @@ class SettingsArguments(TypedDict, total=False):
     pad_multiple: int
     crop: int
     bucket_steps: int
+    mask_repeats: bool
     shuffle: Shuffle | None
     block_rows: int
     row_ids: Sequence[int | tuple[str, int]] | None

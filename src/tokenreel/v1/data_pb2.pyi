@@ -11,13 +11,18 @@ key "tokenreel-error".
 
   INVALID_ARGUMENT     a field is missing, out of range, or does not combine with another
   NOT_FOUND            no such dataset, source or split
-  FAILED_PRECONDITION  the data is not what the plan pins, or the dataset is unfinished
+  FAILED_PRECONDITION  the data is not what the plan pins, the dataset is unfinished, or one end
+                       must be upgraded
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
+
+Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
+unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is
+from 2000 to 2047: those are kept for hints, which change no result. See docs/versions.md.
 """
 
 import builtins
@@ -104,6 +109,7 @@ class Settings(google.protobuf.message.Message):
     PAD_MULTIPLE_FIELD_NUMBER: builtins.int
     CROP_FIELD_NUMBER: builtins.int
     BUCKET_STEPS_FIELD_NUMBER: builtins.int
+    MASK_REPEATS_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     BLOCK_ROWS_FIELD_NUMBER: builtins.int
     ROW_IDS_FIELD_NUMBER: builtins.int
@@ -140,6 +146,8 @@ class Settings(google.protobuf.message.Message):
     """"documents" only: drop a seeded prefix of up to this many tokens from each row."""
     bucket_steps: builtins.int
     """"documents" only: group rows by length within this many steps."""
+    mask_repeats: builtins.bool
+    """Rows with a pattern of 1 to 13 tokens, 32 times in a row, carry no loss. It is a feature."""
     shuffle: builtins.str
     """"full", "block", "window", "rotate" or "none". The default is "full" for training."""
     block_rows: builtins.int
@@ -186,6 +194,7 @@ class Settings(google.protobuf.message.Message):
         pad_multiple: builtins.int = ...,
         crop: builtins.int = ...,
         bucket_steps: builtins.int = ...,
+        mask_repeats: builtins.bool = ...,
         shuffle: builtins.str = ...,
         block_rows: builtins.int = ...,
         row_ids: collections.abc.Iterable[global___RowRef] | None = ...,
@@ -200,7 +209,7 @@ class Settings(google.protobuf.message.Message):
         allow_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "pad_id", b"pad_id", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "max_passes", b"max_passes", "max_rows", b"max_rows", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pad_id", b"_pad_id"]) -> typing.Literal["pad_id"] | None: ...
     @typing.overload
@@ -877,6 +886,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     CROP_OFFSETS_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
     BLANKS_FIELD_NUMBER: builtins.int
+    UNTRAINED_FIELD_NUMBER: builtins.int
     waiting: builtins.str
     """Set, alone, every few seconds while the next step is not built yet."""
     first_step: builtins.int
@@ -926,6 +936,10 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     def blanks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The start and stop, in `tokens`, of each quarantined stretch. Its tokens are sent as zeros."""
 
+    @property
+    def untrained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With `mask_repeats`: the start and stop of each stretch whose tokens are inputs, but not targets."""
+
     def __init__(
         self,
         *,
@@ -946,8 +960,9 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         crop_offsets: collections.abc.Iterable[builtins.int] | None = ...,
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         blanks: collections.abc.Iterable[builtins.int] | None = ...,
+        untrained: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -1140,11 +1155,17 @@ class ExplainedRow(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     ROW_ID_FIELD_NUMBER: builtins.int
     PIECES_FIELD_NUMBER: builtins.int
+    REPETITIVE_FIELD_NUMBER: builtins.int
+    LOSS_TOKENS_FIELD_NUMBER: builtins.int
     row: builtins.int
     """Its place in the step, over all ranks."""
     rank: builtins.int
     source: builtins.str
     row_id: builtins.int
+    repetitive: builtins.bool
+    """`mask_repeats` takes it out of the loss."""
+    loss_tokens: builtins.int
+    """How many of its tokens are targets."""
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]: ...
     def __init__(
@@ -1155,8 +1176,12 @@ class ExplainedRow(google.protobuf.message.Message):
         source: builtins.str = ...,
         row_id: builtins.int = ...,
         pieces: collections.abc.Iterable[global___Piece] | None = ...,
+        repetitive: builtins.bool = ...,
+        loss_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pieces", b"pieces", "rank", b"rank", "row", b"row", "row_id", b"row_id", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_loss_tokens", b"_loss_tokens", "loss_tokens", b"loss_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_loss_tokens", b"_loss_tokens", "loss_tokens", b"loss_tokens", "pieces", b"pieces", "rank", b"rank", "repetitive", b"repetitive", "row", b"row", "row_id", b"row_id", "source", b"source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_loss_tokens", b"_loss_tokens"]) -> typing.Literal["loss_tokens"] | None: ...
 
 global___ExplainedRow = ExplainedRow
 
@@ -1383,6 +1408,61 @@ class DigestStepsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["digest", b"digest", "steps", b"steps"]) -> None: ...
 
 global___DigestStepsResponse = DigestStepsResponse
+
+@typing.final
+class CountTargetsRequest(google.protobuf.message.Message):
+    """Names a step of a run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    step: builtins.int
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "plan", b"plan", "settings", b"settings", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___CountTargetsRequest = CountTargetsRequest
+
+@typing.final
+class CountTargetsResponse(google.protobuf.message.Message):
+    """That step, with some before and after it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    TARGETS_FIELD_NUMBER: builtins.int
+    @property
+    def steps(self) -> global___Steps: ...
+    @property
+    def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One for each. A skipped step has 0."""
+
+    def __init__(
+        self,
+        *,
+        steps: global___Steps | None = ...,
+        targets: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["steps", b"steps", "targets", b"targets"]) -> None: ...
+
+global___CountTargetsResponse = CountTargetsResponse
 
 @typing.final
 class AmendPlanRequest(google.protobuf.message.Message):

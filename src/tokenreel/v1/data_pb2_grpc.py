@@ -80,6 +80,11 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.FromString,
                 _registered_method=True)
+        self.CountTargets = channel.unary_unary(
+                '/tokenreel.v1.DataService/CountTargets',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.FromString,
+                _registered_method=True)
         self.AmendPlan = channel.unary_unary(
                 '/tokenreel.v1.DataService/AmendPlan',
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanRequest.SerializeToString,
@@ -164,6 +169,13 @@ class DataServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CountTargets(self, request, context):
+        """Counts the targets of steps over all ranks. It is the feature "count_targets".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AmendPlan(self, request, context):
         """Gives a plan that differs from a step on.
         """
@@ -232,6 +244,11 @@ def add_DataServiceServicer_to_server(servicer, server):
                     servicer.DigestSteps,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.SerializeToString,
+            ),
+            'CountTargets': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountTargets,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.SerializeToString,
             ),
             'AmendPlan': grpc.unary_unary_rpc_method_handler(
                     servicer.AmendPlan,
@@ -493,6 +510,33 @@ class DataService(object):
             '/tokenreel.v1.DataService/DigestSteps',
             tokenreel_dot_v1_dot_data__pb2.DigestStepsRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.DigestStepsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountTargets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/CountTargets',
+            tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,13 +11,18 @@ key "tokenreel-error".
 
   INVALID_ARGUMENT     a field is missing, out of range, or does not combine with another
   NOT_FOUND            no such dataset, source or split
-  FAILED_PRECONDITION  the data is not what the plan pins, or the dataset is unfinished
+  FAILED_PRECONDITION  the data is not what the plan pins, the dataset is unfinished, or one end
+                       must be upgraded
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
+
+Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
+unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is
+from 2000 to 2047: those are kept for hints, which change no result. See docs/versions.md.
 """
 
 import abc
@@ -91,6 +96,12 @@ class DataServiceStub:
         tokenreel.v1.data_pb2.DigestStepsResponse,
     ]
     """Hashes the tokens that a range of steps delivers."""
+
+    CountTargets: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.CountTargetsRequest,
+        tokenreel.v1.data_pb2.CountTargetsResponse,
+    ]
+    """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
 
     AmendPlan: grpc.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.AmendPlanRequest,
@@ -166,6 +177,12 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.DigestStepsResponse,
     ]
     """Hashes the tokens that a range of steps delivers."""
+
+    CountTargets: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.CountTargetsRequest,
+        tokenreel.v1.data_pb2.CountTargetsResponse,
+    ]
+    """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
 
     AmendPlan: grpc.aio.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.AmendPlanRequest,
@@ -259,6 +276,14 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenreel.v1.data_pb2.DigestStepsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.DigestStepsResponse]]:
         """Hashes the tokens that a range of steps delivers."""
+
+    @abc.abstractmethod
+    def CountTargets(
+        self,
+        request: tokenreel.v1.data_pb2.CountTargetsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.CountTargetsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.CountTargetsResponse]]:
+        """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
 
     @abc.abstractmethod
     def AmendPlan(

@@ -23,6 +23,8 @@ _HEADERS = {
 
 
 class Reply(NamedTuple):
+    """The answer to an HTTP request."""
+
     body: str
     status: int = 200
     kind: str = "text/plain"

@@ -56,6 +56,8 @@ def read_tls(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:
 
 @dataclass(frozen=True)
 class Security:
+    """The token and the certificates of one end of a connection."""
+
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
 

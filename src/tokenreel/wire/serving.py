@@ -26,6 +26,8 @@ _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume fro
 
 
 class Service(Protocol):
+    """What `serve` runs: gRPC handlers, metrics and pages."""
+
     name: str
 
     @property
@@ -43,6 +45,8 @@ class Service(Protocol):
 
 
 class Endpoint(NamedTuple):
+    """Where a service listens, and whom it admits."""
+
     listen: str
     http: str | None
     security: Security

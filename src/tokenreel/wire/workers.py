@@ -13,20 +13,20 @@ from collections.abc import Callable
 
 from tokenreel.errors import UnavailableError
 from tokenreel.pool import exit_with_parent, start_child
-from tokenreel.wire.board import Board
 from tokenreel.wire.logs import event, log_as_json
 from tokenreel.wire.serving import Endpoint, Service, bind, bound_address, serve
+from tokenreel.wire.worker_stats import WorkerStats
 
 
 def serve_in_workers(
-    make: Callable[[Board], Service],
+    make: Callable[[WorkerStats], Service],
     endpoint: Endpoint,
     count: int,
     ready: Callable[[Endpoint], None],
 ) -> None:
     """`make` must pickle. The kernel deals connections out among the workers."""
     if count == 1:
-        serve(make(Board()), endpoint, ready)
+        serve(make(WorkerStats()), endpoint, ready)
         return
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -72,7 +72,7 @@ def _work() -> None:
     exit_with_parent(int(sys.argv[1]))
     log_as_json()
     make, endpoint, files, index = pickle.load(sys.stdin.buffer)
-    serve(make(Board(files, index)), endpoint, lambda _: print(os.getpid(), flush=True))
+    serve(make(WorkerStats(files, index)), endpoint, lambda _: print(os.getpid(), flush=True))
 
 
 if __name__ == "__main__":

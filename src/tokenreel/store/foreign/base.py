@@ -14,6 +14,8 @@ BY_WIDTH: dict[int, Dtype] = {dtype.itemsize: name for name, dtype in DTYPES.ite
 
 
 class TokenFile(NamedTuple):
+    """Where another tool's file has its tokens, and what is known of its documents."""
+
     path: Path
     offset: int  # of the first token, in bytes
     tokens: int

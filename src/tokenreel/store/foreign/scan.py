@@ -33,6 +33,8 @@ class Marks(NamedTuple):
 
 
 class Scanned(NamedTuple):
+    """What reading another tool's file found."""
+
     shards: list[Shard]  # their ends and origins are in the given folder
     largest_id: int
     counts: Counter[str]

@@ -25,11 +25,15 @@ _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss", "http", "h
 
 
 class Listed(NamedTuple):
+    """What a listing says of an object."""
+
     size: int
     stamp: str  # changes when the content does
 
 
 class Bucket:
+    """The objects under one URL."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         if self.url.partition("://")[0] not in _SCHEMES:

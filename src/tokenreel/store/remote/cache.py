@@ -34,6 +34,8 @@ _asked: set[str] = set()
 
 
 class Cache(NamedTuple):
+    """A folder of fetched files, of at most `limit` bytes."""
+
     folder: Path
     limit: int
     hash_first: bool = False  # also check the files that were here before
@@ -112,8 +114,12 @@ class CachedFile(StoredFile):
     reader = CacheReader()
 
     def __init__(self, cache: Cache, bucket: Bucket, file: File) -> None:
-        self.path, self.size, self.sha256 = f"{bucket}/{file.path}", file.size, file.sha256
-        self.cache, self._bucket, self._file = cache, bucket, file
+        self.path = f"{bucket}/{file.path}"
+        self.size = file.size
+        self.sha256 = file.sha256
+        self.cache = cache
+        self._bucket = bucket
+        self._file = file
         self._trusted = not cache.hash_first
 
     def check(self) -> Stamp:

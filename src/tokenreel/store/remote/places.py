@@ -18,6 +18,8 @@ RECORD = re.compile(r"manifest/\d{10}\.json")
 
 
 class Folder:
+    """A local folder, with the methods of a bucket."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

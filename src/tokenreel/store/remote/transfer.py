@@ -16,6 +16,8 @@ THREADS = 8
 
 
 class Copied(NamedTuple):
+    """What a push or a pull did."""
+
     files: int = 0
     size: int = 0
     ahead: bool = False  # the target has all of the source and more, so it was left alone

@@ -6,21 +6,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, ceil_div, starts_of
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import require
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.plan.plan import Steps
 from tokenreel.stream.read.block import fill
-from tokenreel.stream.read.stream import read_steps
-from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
+from tokenreel.stream.read.stream import read_whole_steps
 from tokenreel.values import Value
 
 MODULUS = 2**64
 _QUARANTINED = 2**32 - 1  # what such a token is hashed as
 _TOKENS_A_CALL = 2**26  # about half a second
 _ROW_COST = 256  # in tokens
-_BLOCK_BYTES = 2**22
-_MOST_PARTS = 64
 
 
 class DigestQuery(Value, frozen=True):
@@ -54,20 +51,12 @@ def digest_steps(bound: BoundPlan, query: DigestQuery) -> Digest:
     require(steps, "`steps` is empty. Give a `stop` above its `start`.")
     bound.ordering.check_steps(steps)
     largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
-    parts = ceil_div(largest * settings.width, MAX_STEP_TOKENS)
-    require(
-        parts <= _MOST_PARTS,
-        f"a digest takes steps of at most {_MOST_PARTS * MAX_STEP_TOKENS:,} tokens.",
-    )
     first = min(bound.ordering.timeline.unskipped(steps.start), steps.stop)
     step_cost = largest * (settings.width + _ROW_COST)
     some = range(first, steps.stop)[: max(_TOKENS_A_CALL // step_cost, 1)]
     total = sum(
         digest_rows(step.steps.first, step.tokens.ids, step.rows.lengths, step.tokens.quarantined)
-        for part in range(parts)
-        for block in read_steps(
-            bound, settings.seed, some, Share(part, parts), lambda: _BLOCK_BYTES
-        )
+        for block in read_whole_steps(bound, some)
         for step in block.split(1)
     )
     return Digest(as_text(total), Steps(steps.start, some.stop))

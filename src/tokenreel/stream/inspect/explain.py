@@ -8,7 +8,7 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.manifest import Count
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.documents import Document, decoder, describe_documents
-from tokenreel.stream.read.outline import pieces_of
+from tokenreel.stream.read.outline import filled, outline, pieces_of
 from tokenreel.stream.select.rows import rows_at
 from tokenreel.stream.select.share import Share, WorldSize, rank_of
 from tokenreel.stream.select.steps import Selection, positions_of
@@ -46,6 +46,8 @@ class ExplainedRow(Value, frozen=True):
     source: str = ""
     row_id: int = 0
     pieces: tuple[Piece, ...] = ()
+    repetitive: bool = False  # `mask_repeats` takes it out of the loss
+    loss_tokens: int | None = None  # its targets; a 0.1 server does not say
 
 
 class Explanation(Value, frozen=True):
@@ -73,13 +75,17 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     page = positions[query.first_row :][: min(query.page_rows or most, most)]
     rows = rows_at(bound, seed, page)
 
-    pieces, held = pieces_of(bound, Selection(steps, np.array([len(page)]), rows))
+    selection = Selection(steps, np.array([len(page)]), rows)
+    pieces, held = pieces_of(bound, selection)
     firsts = pieces.edges.searchsorted(starts_of(rows.spans.row_lengths))  # each row's first piece
     count = max(int(firsts.searchsorted(_MOST_PIECES, "right")) - 1, 1)
     piece_sources = np.repeat(rows.sources[:count], np.diff(firsts[: count + 1]))
     documents = _described(bound, piece_sources, pieces.documents)
     bound.array.announce(rows.spans.starts, rows.spans.lengths)
     tokens = bound.array.read(rows.spans.starts, rows.spans.lengths)
+    block = filled(outline(bound, seed, selection), tokens.copy(), bound.settings)
+    loss_tokens = block.loss_tokens().tolist()
+    repetitive = np.isin(starts_of(block.rows.lengths), block.tokens.untrained[:, 0])
     decode, note = decoder(bound.snapshots[""])
 
     def piece(i: int) -> Piece:
@@ -93,6 +99,8 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
             source=bound.plan.pins[rows.sources[i]].name,
             row_id=int(rows.ids[i]),
             pieces=tuple(map(piece, range(firsts[i], firsts[i + 1]))),
+            repetitive=bool(repetitive[i]),
+            loss_tokens=loss_tokens[i],
         )
         for i in range(count)
     )

@@ -14,12 +14,15 @@ from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan.ordering import Ordering, make_timeline
 from tokenreel.stream.read.collate import input_lengths
+from tokenreel.stream.read.outline import outline
 from tokenreel.stream.select.share import Share
 from tokenreel.stream.select.steps import Selection, select
 from tokenreel.stream.settings import MAX_BATCH_ROWS, Settings
 from tokenreel.values import Value
 
 _ROWS_AT_ONCE = 65_536
+_MOST_ROWS_COUNTED = 2**22  # a few seconds
+_SAMPLED_PLACES = 256
 
 
 class SourceForecast(Value, frozen=True):
@@ -30,6 +33,7 @@ class SourceForecast(Value, frozen=True):
     passes: float  # rows delivered, over the rows of one pass
     runs_out_at_step: int | None  # the step with its last row before it repeats or is exhausted
     remainder_tokens: int  # at its end, too few for a row
+    loss_tokens: int  # the targets of those rows
 
 
 class Forecast(Value, frozen=True):
@@ -43,6 +47,8 @@ class Forecast(Value, frozen=True):
     padding_tokens: int  # in rows; filler rows are not counted
     unbucketed_padding_tokens: int | None  # what it would be without `bucket_steps`
     sources: dict[str, SourceForecast]
+    loss_tokens: int
+    loss_notes: tuple[str, ...]  # why `loss_tokens` is not exact, if it is not
 
 
 class _Batching(NamedTuple):
@@ -93,6 +99,7 @@ def forecast(
         runs_out = runs_out if skipped else tally.runs_out  # rows do not come as drawn
         plan = replace(bound.plan, settings=replace(settings, bucket_steps=0))
         unbucketed = _walk(dataclasses.replace(bound, plan=plan), steps, batching).padding
+    targets, notes = _targets(bound, steps, tally.rows)
     sources = {
         source.pin.name: SourceForecast(
             rows=int(tally.rows[i]),
@@ -100,6 +107,7 @@ def forecast(
             passes=ordering.blend.passes.done(i, int(tally.rows[i])),
             runs_out_at_step=runs_out.get(i),
             remainder_tokens=source.layout.remainder_tokens,
+            loss_tokens=int(targets[i]),
         )
         for i, source in enumerate(bound.sources)
     }
@@ -112,6 +120,8 @@ def forecast(
         padding_tokens=tally.padding,
         unbucketed_padding_tokens=unbucketed,
         sources=sources,
+        loss_tokens=int(targets.sum()),
+        loss_notes=tuple(notes),
     )
 
 
@@ -179,6 +189,42 @@ def _walk(bound: BoundPlan, steps: range, batching: _Batching) -> _Tally:
         np.add.at(tally.tokens, rows.sources, lengths)
         tally.padding += _padding(lengths, step_rows, batching, bound.settings)
     return tally
+
+
+def _targets(bound: BoundPlan, steps: range, rows: Ints) -> tuple[Ints, list[str]]:
+    """Those of each source, which gives this many rows, and what keeps them from being exact."""
+    settings = bound.settings
+    notes = []
+    if settings.mask_repeats:
+        notes.append("mask_repeats will remove more, which only reading the tokens can tell")
+    full_rows = LAYOUTS[settings.layout].full_rows
+    most = rows.astype(object) * (settings.width - 1)
+    if full_rows and not (settings.document_mask or bound.quarantine):
+        return most, notes
+    # Other layouts go through every row anyway. For full rows, that would be the only slow part.
+    selections = _selections(bound, steps)
+    if full_rows and rows.sum() > _MOST_ROWS_COUNTED:
+        notes.append(
+            "it is estimated from steps spread through the run, which is too long to count"
+        )
+        selections = _sample(bound, steps)
+    seen = np.zeros_like(rows)
+    targets = np.zeros_like(rows)
+    for selection in selections:
+        sources = selection.rows.sources
+        seen += np.bincount(sources, minlength=len(rows))
+        np.add.at(targets, sources, outline(bound, settings.seed, selection).loss_tokens())
+    return np.where(seen > 0, targets.astype(object) * rows // np.maximum(seen, 1), most), notes
+
+
+def _sample(bound: BoundPlan, steps: range) -> Iterator[Selection]:
+    """Short runs of steps at even intervals, each as long as the others."""
+    largest = max(bound.ordering.batch_sizes(0, len(steps)))
+    places = min(_SAMPLED_PLACES, len(steps))
+    length = min(ceil_div(_MOST_ROWS_COUNTED, 4 * places * largest), len(steps) // places)
+    for place in range(places):
+        first = len(steps) * place // places
+        yield from _selections(bound, range(first, first + length))
 
 
 def _padding(lengths: Ints, step_rows: Ints, batching: _Batching, settings: Settings) -> int:

@@ -8,6 +8,8 @@ from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.digest import Digest, DigestQuery, digest_steps
 from tokenreel.stream.inspect.explain import Explanation, StepQuery, explain
 from tokenreel.stream.inspect.locate import DocumentQuery, Locations, locate
+from tokenreel.stream.inspect.targets import Targets, TargetsQuery, count_targets
+from tokenreel.stream.plan.features import COUNT_TARGETS
 from tokenreel.values import Value
 
 
@@ -19,6 +21,7 @@ class Question(NamedTuple):
     reply: type[Value]
     answer: Callable[[BoundPlan, Any], Value]
     has_text: bool = False  # from the data, which a server escapes unless the request is `raw`
+    needs: frozenset[str] = frozenset()  # of a server
 
 
 QUESTIONS = {
@@ -28,5 +31,8 @@ QUESTIONS = {
         Question("ExplainStep", StepQuery, Explanation, explain, has_text=True),
         Question("LocateDocument", DocumentQuery, Locations, locate, has_text=True),
         Question("DigestSteps", DigestQuery, Digest, digest_steps),
+        Question(
+            "CountTargets", TargetsQuery, Targets, count_targets, needs=frozenset([COUNT_TARGETS])
+        ),
     )
 }

@@ -1,10 +1,44 @@
 """Other runs that are made from a run."""
 
+from collections.abc import Collection, Iterable
+from typing import Any
+
 from msgspec.structs import replace
 
 from tokenreel.stream.plan.listed import check_divisible
 from tokenreel.stream.plan.ordering import subset_sizes
 from tokenreel.stream.plan.plan import Phase, Plan
+from tokenreel.stream.plan.sources import spelled_sources
+from tokenreel.stream.settings import DECLARED, Settings, scheduled_weights
+
+
+def held_out_settings(
+    plan: Plan, own_sources: Iterable[str], global_batch_size: int
+) -> dict[str, Any]:
+    """A run's shape and sources, without its mix, schedule or shuffle."""
+    settings = plan.settings
+    fields = {name: getattr(settings, name) for name, s in DECLARED.items() if s.about.shape}
+    sources = spelled_sources(settings)
+    amended = {pin.name: str(pin.reference) for pin in plan.pins if pin.name not in sources}
+    if sources or any(pin.dataset or pin.name != pin.source for pin in plan.pins):
+        renamed = set(amended.values())
+        sources = sources or {name: name for name in own_sources if name not in renamed}
+        fields["sources"] = sources | amended
+    fields["global_batch_size"] = global_batch_size
+    fields["allow_unfinished"] = settings.allow_unfinished
+    return fields
+
+
+def inherited_mix(settings: Settings, overrides: Collection[str]) -> list[str]:
+    """The parts of a training mix that a held-out split has because `split` was overridden."""
+    if settings.split == "train" or "split" not in overrides:
+        return []
+    mix = {
+        "weights": settings.weights,
+        "temperature": settings.temperature,
+        "schedule": scheduled_weights(settings),
+    }
+    return [name for name, value in mix.items() if value and name not in overrides]
 
 
 def plans_by_source(plan: Plan, global_batch_size: int) -> dict[str, Plan]:

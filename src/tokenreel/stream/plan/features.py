@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.settings import DECLARED, Settings
 from tokenreel.values import plain
 
 # Each setting that has been added since is a feature, of the same name.
 _ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.added]
 
-FEATURES = frozenset(_ADDED_SETTINGS)  # all that this release has
+COUNT_TARGETS = "count_targets"  # a server answers CountTargets
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS])  # all that this release has
 
 
-def needed_by(settings: Settings) -> frozenset[str]:
+def needed_by(run: Settings | Plan) -> frozenset[str]:
     """The features without which this run's batches would be different."""
+    settings = run if isinstance(run, Settings) else run.settings
     return frozenset(
         name for name in _ADDED_SETTINGS if getattr(settings, name) != DECLARED[name].default
     )

@@ -1,4 +1,4 @@
-"""All that is particular to `follow`: a run that reads a dataset while it is built.
+"""The rules of `follow`: a run that reads a dataset while it is built.
 
 Its plan names the build and pins no shards, so it is the same whenever it is made. Binding it gives
 pins for as far as the build has got. They are `growing` until their source is finished.
@@ -37,23 +37,21 @@ class GrowingOrdering(Ordering):
     """The order while the build runs. Only its first `ready_steps` steps are final."""
 
     @functools.cached_property
-    def ready_steps(self) -> int:
-        """The steps that, with the cursor after them, can no longer change."""
+    def settled_steps(self) -> int:
         settings = self.plan.settings
         timeline = self.timeline
         known_rows = sum(pin.rows for pin in self.plan.pins)
         steps = timeline.step_from(min(self._final_rows() + 1, known_rows)) - 1
         if settings.epoch_end == "drop":  # the epoch must be known to have one more whole step
             steps = min(steps, timeline.step_from(known_rows + 1) - 2)
-        # A run's last step comes only once it is known to be that, so all ranks hear it together.
-        steps = max(min(steps, timeline.steps - 1), 0)
-        if not settings.bucket_steps or not steps:
-            return steps
-        since = max(step for step in self.phase_steps if step <= steps)
-        return steps - (steps - since) % settings.bucket_steps
+        return self._whole_groups(steps)
 
-    def ended_by(self, step: int) -> bool:
-        return False
+    @functools.cached_property
+    def ready_steps(self) -> int:
+        """A step waits until it is known whether it is the last, so that all ranks hear alike."""
+        if self._end_is_final:
+            return self.settled_steps
+        return self._whole_groups(min(self.settled_steps, self.timeline.steps - 1))
 
     def epoch_steps(self, epoch: int, max_steps: int | None) -> range:
         raise LengthUnknownError(
@@ -61,8 +59,11 @@ class GrowingOrdering(Ordering):
             "it, or set the run's length with max_steps."
         )
 
+    def step_rows(self, step: int) -> int:
+        return self.timeline.batch_size(step)  # a short one waits for the build's end
+
     def step_at(self, cursor: Cursor) -> int:
-        if cursor.epoch or cursor.offset > self.timeline.start(self.ready_steps):
+        if cursor.epoch or cursor.offset > self.timeline.start(self.settled_steps):
             raise self._not_built(f"epoch {cursor.epoch}, offset {cursor.offset}")
         return super().step_at(cursor)
 
@@ -76,6 +77,19 @@ class GrowingOrdering(Ordering):
 
     def _epochs(self, mixes: Sequence[Mix]) -> Epochs:
         return Epochs([(0, MAX_POSITION)])  # the first has no known end
+
+    @functools.cached_property
+    def _end_is_final(self) -> bool:
+        """Whether the run ends with rows to spare in every source that may still grow."""
+        spare = self.counts(self.blend.end) < self.sizes
+        return all(left for left, pin in zip(spare, self.plan.pins, strict=True) if pin.growing)
+
+    def _whole_groups(self, steps: int) -> int:
+        group = self.plan.settings.bucket_steps
+        if not group or steps <= 0:
+            return max(steps, 0)
+        since = max(step for step in self.phase_steps if step <= steps)
+        return steps - (steps - since) % group
 
     def _final_rows(self) -> int:
         """How many positions have a row that more data cannot displace."""

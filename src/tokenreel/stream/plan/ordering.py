@@ -38,18 +38,24 @@ class Ordering:
         self.timeline = make_timeline(settings, plan.phases, self._epochs(mixes), self.blend.end)
 
     @functools.cached_property
+    def settled_steps(self) -> int:
+        """How many steps, with the cursor after them, can no longer change."""
+        return self.timeline.steps
+
+    @functools.cached_property
     def ready_steps(self) -> int:
         """How many steps can be read now."""
-        return self.timeline.steps
+        return self.settled_steps
 
     @functools.cached_property
     def phase_steps(self) -> list[int]:
         """Where the weights or the batch size change."""
         return [self.timeline.step_from(p.start) for p in self.plan.phases if p.reorders]
 
-    def ended_by(self, step: int) -> bool:
-        """Whether the sources are known to be exhausted before a step."""
-        return step >= self.timeline.steps
+    def ended_by(self, step: int, max_steps: int | None) -> bool:
+        """Whether the run is known to end before a step: at its limit, or with its sources."""
+        at_limit = max_steps is not None and step >= max_steps
+        return at_limit or (step >= self.timeline.steps and self._end_is_final)
 
     def rows(self, seed: int, positions: Ints) -> tuple[Ints, Ints]:
         """The source (an index into the pins) and the row id at each position."""
@@ -105,18 +111,26 @@ class Ordering:
         runs = timeline.delivered(range(step, MAX_POSITION if max_steps is None else max_steps))
         return {timeline.batch_size(run.start) for run in runs} or {timeline.batch_size(step)}
 
+    def step_rows(self, step: int) -> int:
+        """Over all ranks."""
+        return len(self.timeline.span(step))
+
     def step_at(self, cursor: Cursor) -> int:
         return self.timeline.step_at(cursor)
 
     def check_place(self, step: int) -> None:
         """Refuse a step that a loader cannot stand before. The end of the run is such a place."""
-        if not 0 <= step <= self.ready_steps:
-            raise self._no_step(step, last=self.ready_steps)
+        if not 0 <= step <= self.settled_steps:
+            raise self._no_step(step, last=self.settled_steps)
 
     def check_steps(self, steps: range) -> None:
         """Refuse steps that cannot be read."""
         if steps.stop > self.ready_steps:
             raise self._no_step(steps.stop - 1, last=self.ready_steps - 1)
+
+    @functools.cached_property
+    def _end_is_final(self) -> bool:
+        return True
 
     def _no_step(self, step: int, last: int) -> Exception:
         return UsageError(f"there is no step {step}: the run has steps 0 to {last}.")

@@ -39,18 +39,18 @@ def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
     )
 
 
-def first_pin(snapshot: Snapshot, blank: Pin, settings: Settings) -> Pin:
+def first_pin(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pin:
     """The pin of a source that joins a run now."""
     build = pinned_build(snapshot, settings)
-    digests = snapshot.split(blank.source, settings.split).digests
-    if blank.source not in build.sources:
+    digests = snapshot.split(pin.source, settings.split).digests
+    if pin.source not in build.sources:
         raise MismatchError(
-            f"source {blank.source!r} is still being added to {snapshot.root.name!r}. Wait for it "
+            f"source {pin.source!r} is still being added to {snapshot.root.name!r}. Wait for it "
             "with follow=True, or pin the part that is there with allow_unfinished=True."
         )
     if settings.follow:
-        return replace(blank, digest=digests[0], build=build.id)
-    return _as_built(snapshot, build, blank, settings).pin
+        return replace(pin, digest=digests[0], build=build.id)
+    return _as_built(snapshot, build, pin, settings).pin
 
 
 def check_pinned(snapshot: Snapshot, pin: Pin, split: str) -> None:

@@ -51,7 +51,7 @@ class Pin(Value, frozen=True, kw_only=True):
     build: str = ""  # the build being followed, which may add more; empty once the size is final
 
     @classmethod
-    def blank(cls, name: str, reference: SourceRef) -> "Pin":
+    def naming(cls, name: str, reference: SourceRef) -> "Pin":
         """One that names a source, and pins none of it yet."""
         return cls(name=name, dataset=reference.dataset, source=reference.source, digest="")
 

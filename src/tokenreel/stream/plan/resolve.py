@@ -14,7 +14,6 @@ from tokenreel.store.catalog import Catalog
 from tokenreel.store.manifest import Build
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.plan import following, listed
-from tokenreel.stream.plan.homes import open_other
 from tokenreel.stream.plan.ordering import make_timeline, subset_sizes
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
@@ -35,19 +34,19 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
     weights = settings.weights or _recipe_weights(build, offered, settings)
     offered = listed.sources_listed(settings, offered)
     names = chosen_sources(offered, weights, scheduled_weights(settings))
-    blanks = [Pin.blank(name, offered[name]) for name in names]
+    unpinned = [Pin.naming(name, offered[name]) for name in names]
 
     snapshots = {"": main}
-    for blank in blanks:
-        if blank.dataset not in snapshots:
-            snapshots[blank.dataset] = open_other(catalog, blank)
-            check_same_tokenizer(main, snapshots[blank.dataset])
+    for pin in unpinned:
+        if pin.dataset not in snapshots:
+            snapshots[pin.dataset] = catalog.open(pin.dataset)
+            check_same_tokenizer(main, snapshots[pin.dataset])
     require(
-        len(blanks) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,
+        len(unpinned) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,
         f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.",
     )
-    index_together(snapshots, blanks, settings)
-    pins = [first_pin(snapshots[blank.dataset], blank, settings) for blank in blanks]
+    index_together(snapshots, unpinned, settings)
+    pins = [first_pin(snapshots[pin.dataset], pin, settings) for pin in unpinned]
     pins = _with_rows(pins, settings)
     plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
     ordering_of(plan)  # refuses a plan that has no steps, or lists rows that do not exist

@@ -96,7 +96,7 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
 
 def _format_for(plan: Plan) -> int:
     """1 if release 0.1 would resume it rightly."""
-    return 2 if needed_by(plan.settings) else 1
+    return 2 if needed_by(plan) else 1
 
 
 def _too_new(part: str) -> MismatchError:

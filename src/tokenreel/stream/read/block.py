@@ -48,27 +48,32 @@ class TokenColumns(NamedTuple):
     [[0, 1], [3, 5]]
     """
 
-    ids: NDArray[Any]  # (tokens,) as narrow as they are stored
+    ids: NDArray[Any]  # (tokens,) as narrow as they are stored; empty until they are read
     breaks: Ints  # (segments,) with `document_mask`: the tokens that start a row or a document
     quarantined: Ints  # (stretches, 2): start, stop. Their ids are zero.
+    untrained: Ints  # (stretches, 2) tokens that are inputs as usual, but not targets
     loss_gaps: Ints  # (gaps, 2): start, stop
 
     @classmethod
     def marked(
-        cls, ids: NDArray[Any], breaks: Ints = NONE, quarantined: Ints = NO_STRETCHES
+        cls,
+        ids: NDArray[Any] = NONE,
+        breaks: Ints = NONE,
+        quarantined: Ints = NO_STRETCHES,
+        untrained: Ints = NO_STRETCHES,
     ) -> "TokenColumns":
         """With the loss mask that the marks add up to."""
         firsts = breaks[:, None] + np.arange(2)
-        return cls(ids, breaks, quarantined, _union(firsts, quarantined))
+        return cls(ids, breaks, quarantined, untrained, _union(firsts, quarantined, untrained))
 
     def part(self, start: int, stop: int) -> "TokenColumns":
         """Those of some whole rows, counted from `start`."""
         breaks = self.breaks
         if len(breaks):
             breaks = breaks[slice(*breaks.searchsorted([start, stop]))] - start
-        quarantined = stretches_in(self.quarantined, start, stop)
-        loss_gaps = stretches_in(self.loss_gaps, start, stop)
-        return TokenColumns(self.ids[start:stop], breaks, quarantined, loss_gaps)
+        marks = self.quarantined, self.untrained, self.loss_gaps
+        inside = (stretches_in(stretches, start, stop) for stretches in marks)
+        return TokenColumns(self.ids[start:stop], breaks, *inside)
 
 
 class RowBlock(NamedTuple):

@@ -32,9 +32,6 @@ class NarrowBatch(NamedTuple):
     masks: Masks
 
 
-_UNMASKED = Masks()
-
-
 class Collator:
     """The batches of a block: batch i has its rows from `edges[i]` up to `edges[i + 1]`.
 
@@ -44,25 +41,24 @@ class Collator:
     def __init__(self, block: RowBlock, edges: Ints, settings: Settings) -> None:
         self.loss_tokens: list[int] = np.diff(starts_of(block.loss_tokens())[edges]).tolist()
         self.token_edges: list[int] = starts_of(block.rows.lengths)[edges].tolist()
-        self._settings = settings
+        self.settings = settings
         self._ids = block.tokens.ids
         full = LAYOUTS[settings.layout].full_rows and (edges[1:] > edges[:-1]).all()
         plain = full and not len(block.tokens.loss_gaps)
         self._grid = None if plain else _Grid(block, edges, settings)
+        self.masks = self._grid.masks if self._grid else [Masks()] * len(self.loss_tokens)
 
     def narrow(self, batch: int) -> NarrowBatch:
-        settings = self._settings
+        settings = self.settings
         ids = self._ids[self.token_edges[batch] : self.token_edges[batch + 1]]
         grid = self._grid
         rows = grid.padded(batch, ids) if grid else ids.reshape(-1, settings.width)
         inputs = rows[:, :-1] if settings.shift else rows
         targets = rows[:, 1:] if settings.shift else rows
-        if not grid:
-            return NarrowBatch(inputs, targets, _UNMASKED)
-        if settings.flatten:
+        if grid and settings.flatten:
             inputs = grid.joined(batch, inputs)
             targets = grid.joined(batch, targets) if settings.shift else inputs
-        return NarrowBatch(inputs, targets, grid.masks[batch])
+        return NarrowBatch(inputs, targets, self.masks[batch])
 
 
 def input_lengths(lengths: Ints, settings: Settings) -> Ints:

@@ -17,8 +17,10 @@ from tokenreel.stream.read.block import (
     TokenColumns,
     fill,
 )
+from tokenreel.stream.read.repeats import repetitive_rows
 from tokenreel.stream.select.rows import Rows
 from tokenreel.stream.select.steps import Selection
+from tokenreel.stream.settings import Settings
 
 
 def outline(bound: BoundPlan, seed: int, selection: Selection) -> RowBlock:
@@ -27,10 +29,15 @@ def outline(bound: BoundPlan, seed: int, selection: Selection) -> RowBlock:
     return RowBlock(steps, _row_columns(bound, selection.rows), _marks(bound, selection))
 
 
-def filled(block: RowBlock, ids: NDArray[Any]) -> RowBlock:
-    """An outline, with the ids that were read for it. Those in quarantine are wiped."""
-    fill(ids, block.tokens.quarantined, 0)
-    return block._replace(tokens=block.tokens._replace(ids=ids))
+def filled(block: RowBlock, ids: NDArray[Any], settings: Settings) -> RowBlock:
+    """An outline, with the ids that were read for it, and the marks that depend on those."""
+    tokens = block.tokens._replace(ids=ids)
+    if settings.mask_repeats:
+        lengths = block.rows.lengths
+        untrained = _between(starts_of(lengths))[repetitive_rows(ids, lengths)]
+        tokens = TokenColumns.marked(ids, tokens.breaks, tokens.quarantined, untrained)
+    fill(ids, tokens.quarantined, 0)
+    return block._replace(tokens=tokens)
 
 
 def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[np.bool_]]:
@@ -44,11 +51,15 @@ def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[n
 
 def _marks(bound: BoundPlan, selection: Selection) -> TokenColumns:
     if not (bound.settings.document_mask or bound.quarantine):
-        return TokenColumns.marked(NONE)
+        return TokenColumns.marked()
     pieces, held = pieces_of(bound, selection)
-    stretches: Ints = np.stack([pieces.edges[:-1], pieces.edges[1:]], axis=1)
     breaks = pieces.edges[:-1] if bound.settings.document_mask else NONE
-    return TokenColumns.marked(NONE, breaks, stretches[held])
+    return TokenColumns.marked(breaks=breaks, quarantined=_between(pieces.edges)[held])
+
+
+def _between(edges: Ints) -> Ints:
+    """The stretch from each edge to the next."""
+    return np.stack([edges[:-1], edges[1:]], axis=1)
 
 
 def _row_columns(bound: BoundPlan, rows: Rows) -> RowColumns:

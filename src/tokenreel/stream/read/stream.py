@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenreel.arrays import ceil_div, starts_of
-from tokenreel.errors import UnavailableError
+from tokenreel.errors import UnavailableError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.following import progress
@@ -12,10 +12,11 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.outline import filled, outline
 from tokenreel.stream.read.readahead import ReadAhead, Unread
-from tokenreel.stream.select.share import Share
+from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
 from tokenreel.stream.select.steps import select
 from tokenreel.stream.settings import MAX_BATCH_ROWS
 
+_MOST_SHARES = 64
 _MOST_BLOCK_STEPS = 256
 # The order costs little for each row but much for each call, so many blocks are selected at once.
 # A selected row takes memory, so where blocks are kept small, so are selections.
@@ -58,8 +59,7 @@ def stream(
             cursor = block.steps.cursors[-1]
             yield block._replace(pins=news)
             news = ()
-        reached_limit = steps is not None and max_steps is not None and steps.stop >= max_steps
-        if not bound.plan.growing or reached_limit:
+        if steps is not None and bound.ordering.ended_by(steps.stop, max_steps):
             return
         while bound.is_current():
             yield Waiting(progress(bound.ordering, bound.snapshots))
@@ -70,7 +70,19 @@ def read_steps(
 ) -> Iterator[RowBlock]:
     """No block crosses a skip or a change of batch size."""
     unread = _unread(bound, seed, steps, share, block_bytes)
-    return (filled(block, ids) for block, ids in ReadAhead(bound.array, unread))
+    return (filled(block, ids, bound.settings) for block, ids in ReadAhead(bound.array, unread))
+
+
+def read_whole_steps(bound: BoundPlan, steps: range) -> Iterator[RowBlock]:
+    """The rows of all ranks. Large steps come in several shares, one share after another."""
+    largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
+    shares = ceil_div(largest * bound.settings.width, MAX_STEP_TOKENS)
+    require(
+        shares <= _MOST_SHARES,
+        f"this reads whole steps, which can have up to {_MOST_SHARES * MAX_STEP_TOKENS:,} tokens.",
+    )
+    for rank in range(shares):
+        yield from read_steps(bound, bound.settings.seed, steps, Share(rank, shares), lambda: 2**22)
 
 
 def _ready_steps(

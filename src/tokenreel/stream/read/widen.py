@@ -28,7 +28,8 @@ def widen(batch: NarrowBatch, settings: Settings) -> dict[str, Any]:
     if segments is not None:
         inputs["position_ids"] = _positions(segments, input_ids.shape)
         if settings.flatten:
-            return inputs | _boundaries(segments)
+            edges = starts_of(segments).astype(np.int32)
+            return inputs | boundaries(edges, edges.copy(), int(segments.max()))
     return inputs
 
 
@@ -38,13 +39,11 @@ def _positions(segments: Ints, shape: tuple[int, ...]) -> Ints:
     return np.concatenate([ramp[:length] for length in lengths]).reshape(shape)
 
 
-def _boundaries(segments: Ints) -> dict[str, Any]:
-    """As FlashAttention takes them."""
-    edges = starts_of(segments)
-    longest = int(segments.max())
+def boundaries(queries: Any, keys: Any, longest: int) -> dict[str, Any]:
+    """The edges of segments, and the longest one's length, as FlashAttention takes them."""
     return {
-        "cu_seq_lens_q": edges.astype(np.int32),
-        "cu_seq_lens_k": edges.astype(np.int32),
+        "cu_seq_lens_q": queries,
+        "cu_seq_lens_k": keys,
         "max_length_q": longest,
         "max_length_k": longest,
     }

@@ -75,5 +75,4 @@ def _sorted_by_length(bound: BoundPlan, seed: int, group: range) -> Ints:
         lengths = rows_at(bound, seed, positions).spans.row_lengths
         return positions[np.argsort(lengths, kind="stable")]
 
-    # A small group takes as much memory, in objects, as a hundred rows.
-    return bound.sorted_groups.get((bound.plan.key, seed, group), sort, weight=len(extent) + 100)
+    return bound.remembered(("group", seed, group), sort)

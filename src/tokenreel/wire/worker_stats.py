@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 
-class Board:
+class WorkerStats:
     """One nameless file for each process, so nothing is left behind. Alone, there are none."""
 
     def __init__(self, descriptors: Sequence[int] = (), own: int = 0) -> None:

@@ -11,21 +11,26 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from tokenreel.errors import NotFoundError, UsageError
+from tokenreel.errors import NotFoundError, UsageError, require
 from tokenreel.extras import needs
 from tokenreel.store.files import replacing
 from tokenreel.stream.plan.state import STATE_KEYS
+from tokenreel.trainer.saved import distributed
+from tokenreel.trainer.saved.skeleton import archive_skeleton
 
 CHECKPOINT = "checkpoint.pt"
 _IN_FOLDERS = (
     CHECKPOINT,
-    "trainer_state.json",
-    "custom_checkpoint_0.pkl",
-)  # ours, Trainer, accelerate
+    "trainer_state.json",  # Hugging Face's Trainer
+    "custom_checkpoint_0.pkl",  # accelerate
+    distributed.METADATA,
+)
 _LOCK = ".lock"
 
 
 class Saved(NamedTuple):
+    """A state, and where it was found."""
+
     path: Path
     state: dict[str, Any]
     world_size: int  # 1 unless the file records it
@@ -40,7 +45,7 @@ def find_state(where: str | os.PathLike[str]) -> Saved:
             raise NotFoundError(f"{path} holds no checkpoint. Name the state's file.")
         path = inside[0]
     try:
-        content = _skeleton(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
+        content = _content(path)
         states = list(_states_in(content))
     except OSError as error:
         raise NotFoundError(f"cannot read {path}: {error.strerror}. Check the path.") from None
@@ -61,6 +66,10 @@ def find_state(where: str | os.PathLike[str]) -> Saved:
 
 def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> Path:
     """Put `state` in the place of the saved one, in its file or in a copy. Gives the file."""
+    require(
+        saved.path.name != distributed.METADATA,
+        "a distributed checkpoint cannot be rewritten. Resume from it, and call loader.amend().",
+    )
     path = out or saved.path
     if out and (out.is_dir() or saved.in_folder):
         path = out / saved.path.name
@@ -96,6 +105,12 @@ def hold(folder: Path) -> BinaryIO:
     return lock
 
 
+def _content(path: Path) -> Any:
+    if path.name == distributed.METADATA:
+        return list(distributed.groups_with(path, STATE_KEYS))
+    return archive_skeleton(path) if zipfile.is_zipfile(path) else json.loads(path.read_bytes())
+
+
 def _load_checkpoint(path: Path) -> Any:
     with needs("train"):
         import torch
@@ -117,36 +132,3 @@ def _states_in(content: object) -> Iterator[Any]:
     if isinstance(content, list | tuple):
         for item in content:
             yield from _states_in(item)
-
-
-class _Anything(dict[Any, Any]):
-    """Stands in for every class and function, so reading a checkpoint runs none of its code."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    def __call__(self, *arguments: object) -> "_Anything":
-        return _Anything()
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return id(self)
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-    append = extend = add = __setstate__
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _Anything
-
-    def persistent_load(self, key: object) -> None:
-        """Tensors' data is in other members of the archive, which are never read."""
-
-
-def _skeleton(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
-        [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        with archive.open(name) as file:
-            return _Unpickler(file).load()

@@ -1,0 +1,51 @@
+"""How many bytes of text each token stands for, from a tokenizer.json alone."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenreel.arrays import Ints
+
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def token_bytes(definition: str, vocab_size: int) -> Ints:
+    """Of shape (vocab_size,). A special token, or an id that no token has, is 0."""
+    fields = json.loads(definition)
+    model = fields["model"]
+    vocabulary = model["vocab"]
+    if isinstance(vocabulary, list):  # Unigram
+        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    byte_level = "ByteLevel" in _types([fields.get("pre_tokenizer"), fields.get("decoder")])
+    sizes = {
+        number: len(piece) if byte_level else _text_bytes(piece, model)
+        for piece, number in vocabulary.items()
+    }
+    for token in fields.get("added_tokens") or ():
+        sizes[token["id"]] = 0 if token.get("special") else _text_bytes(token["content"], {})
+    return np.array([sizes.get(number, 0) for number in range(vocab_size)], np.int64)
+
+
+def _text_bytes(piece: str, model: dict[str, Any]) -> int:
+    """A mark for the start or the end of a word counts as the space that it stands for."""
+    if model.get("byte_fallback") and _BYTE_PIECE.fullmatch(piece):
+        return 1
+    text = piece.replace("▁", " ")
+    if prefix := model.get("continuing_subword_prefix"):
+        text = text.removeprefix(prefix) if text.startswith(prefix) else f" {text}"
+    elif (suffix := model.get("end_of_word_suffix")) and text.endswith(suffix):
+        text = f"{text.removesuffix(suffix)} "
+    return len(text.encode())
+
+
+def _types(part: Any) -> Iterator[str]:
+    """The `type` of every stage, at any depth."""
+    if isinstance(part, dict):
+        yield part.get("type", "")
+        part = list(part.values())
+    if isinstance(part, list):
+        for inner in part:
+            yield from _types(inner)

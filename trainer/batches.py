@@ -1,0 +1,81 @@
+"""How a block of rows becomes batches."""
+
+import numpy as np
+
+from tokenreel.arrays import Ints, starts_of
+from tokenreel.order.timeline import Cursor
+from tokenreel.stream.layouts import LAYOUTS
+from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.read.block import RowBlock, stretches_in
+from tokenreel.stream.read.collate import Collator
+from tokenreel.trainer.batch import Batch
+from tokenreel.trainer.devices import Device
+from tokenreel.trainer.pace import Pace
+
+
+class Batches:
+    """The batches of one block, laid out and ready to be made one at a time."""
+
+    def __init__(self, block: RowBlock, ordering: Ordering, pace: Pace, device: Device) -> None:
+        steps, rows, tokens, pins = block
+        settings = self.settings = ordering.plan.settings
+        batch_size = ordering.timeline.batch_size(steps.first)
+        self.steps = range(steps.first, steps.first + len(steps.rows))
+        self.cursors = steps.cursors  # (steps + 1,)
+        self.per_step = pace.micro_batches(batch_size)
+        self.batch_rows = pace.batch_rows(batch_size)  # in a full batch
+        self.nbytes = tokens.ids.nbytes
+        self.pins = pins
+        edges = _batch_edges(steps.rows, self.batch_rows, self.per_step)
+        self._collator = Collator(block, edges, settings)
+        self._inputs = device.stage(self._collator)
+        self._rows = rows
+        self._tokens = tokens
+        self._row_edges = edges.tolist()
+        self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
+        self._single_documents = LAYOUTS[settings.layout].single_documents
+
+    def make(self, step: int, place: int) -> Batch:
+        """One of a step's micro-batches."""
+        index = step - self.steps.start
+        number = index * self.per_step + place
+        batch = Batch(self._inputs(number))
+        collator = self._collator
+        rows = self._rows
+        own = slice(self._row_edges[number], self._row_edges[number + 1])
+        low = collator.token_edges[number]
+        high = collator.token_edges[number + 1]
+        lengths = rows.lengths[own]
+        quarantined = stretches_in(self._tokens.quarantined, low, high)
+        filler = low == high
+        batch.__dict__ = {  # one assignment is quicker than nine
+            "step": step,
+            "cursor": self.cursors[index],
+            "ends_step": place + 1 == self.per_step,
+            "loss_tokens": collator.loss_tokens[number],
+            "sources": [None] if filler else self._names[own],
+            "row_ids": np.array([-1]) if filler else rows.ids[own],
+            "lengths": np.array([0]) if filler else lengths,
+            "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
+            "_segments": collator.masks[number].segments,
+        }
+        if self._single_documents:
+            batch.documents = np.array([-1]) if filler else rows.documents[own]
+            batch.window_starts = np.array([0]) if filler else rows.window_starts[own]
+            batch.crop_offsets = np.array([0]) if filler else rows.crop_offsets[own]
+        return batch
+
+    def loss_tokens(self, step: int) -> int:
+        """This rank's targets in a step."""
+        first = (step - self.steps.start) * self.per_step
+        return sum(self._collator.loss_tokens[first : first + self.per_step])
+
+    def cursor_after(self, step: int) -> Cursor:
+        return self.cursors[step - self.steps.start + 1]
+
+
+def _batch_edges(step_rows: Ints, batch_rows: int, per_step: int) -> Ints:
+    """Each batch's first row, then the total. A short step's last batches may have no rows."""
+    step_starts = starts_of(step_rows)
+    within = np.minimum(np.arange(per_step) * batch_rows, step_rows[:, None])
+    return np.append(step_starts[:-1, None] + within, step_starts[-1])
