@@ -1,8 +1,11 @@
 PYTHON ?= python3
+SHELL := bash
 BIN := .venv/bin
+FRAMEWORKS := .venv-frameworks/bin/pytest -n 2 -m "frameworks or not frameworks"
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 
-.PHONY: demo test test-all test-mixed test-install test-frameworks test-s3 test-compose chaos check format stubs bench
+.PHONY: demo test test-all test-mixed test-install test-frameworks test-floors test-s3 test-compose
+.PHONY: chaos check format stubs bench
 
 demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZER= use your own
 	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
@@ -10,7 +13,7 @@ demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZE
 test: .venv/installed
 	$(BIN)/pytest -n auto --maxprocesses 4
 
-test-all: check test test-mixed test-frameworks test-install test-s3 test-compose chaos
+test-all: check test test-mixed test-frameworks test-floors test-install test-s3 test-compose chaos
 
 test-mixed: .venv/installed  ## with release 0.1, installed from the history
 	$(BIN)/pytest -m mixed tests/compat
@@ -18,10 +21,13 @@ test-mixed: .venv/installed  ## with release 0.1, installed from the history
 test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported libraries
 	$(BIN)/pytest -m install
 
-test-frameworks: .venv-frameworks/installed  ## Trainer, accelerate, Lightning; old tokenizers and gRPC
-	.venv-frameworks/bin/pytest -n 2 -m "frameworks or not frameworks" tests/trainer/test_frameworks.py \
-		tests/builder/test_tokenizers.py tests/dataserver/test_service.py tests/dataserver/test_versions.py \
-		tests/trainer/test_remote.py
+test-frameworks: .venv-frameworks/installed  ## the adapters, and the old tokenizers
+	$(FRAMEWORKS) tests/adapters tests/builder/test_tokenizers.py
+
+test-floors: .venv-frameworks/floors/installed  ## the oldest frameworks and gRPC
+	PYTHONPATH=$(CURDIR)/.venv-frameworks/floors $(FRAMEWORKS) \
+		tests/adapters/test_{transformers,accelerate,lightning,jax}.py -k "not latest" \
+		tests/dataserver/test_{service,versions}.py tests/trainer/test_remote.py
 
 test-s3: .venv/installed  ## needs SeaweedFS's weed
 	$(BIN)/pytest -m s3
@@ -62,6 +68,12 @@ bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sectio
 .venv-frameworks/installed: pyproject.toml requirements-frameworks.txt
 	$(PYTHON) -m venv .venv-frameworks
 	.venv-frameworks/bin/pip install --quiet -r requirements-frameworks.txt -e ".[build]"
+	.venv-frameworks/bin/pip install --quiet --no-deps torchtitan==0.4.0
+	touch $@
+
+.venv-frameworks/floors/installed: .venv-frameworks/installed requirements-floors.txt
+	rm -rf $(@D)
+	.venv-frameworks/bin/pip install --quiet --no-deps --target $(@D) -r requirements-floors.txt
 	touch $@
 
 # Stubs refuse to load under a grpcio or protobuf older than their generator, so it is an old one.

@@ -24,31 +24,22 @@ class Bigrams(lightning.LightningModule):
         )
 
     def training_step(self, batch: tokenreel.Batch) -> torch.Tensor:
-        logits = self.layers(batch["input_ids"])
-        loss = functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        logits = self.layers(batch["input_ids"]).flatten(0, 1)
+        loss = functional.cross_entropy(logits, batch["targets"].flatten(), reduction="sum")
         if batch.ends_step:
-            self.print(f"step {batch.step}: loss {loss.item()}")
-        return loss
+            self.print(f"step {batch.step}: loss {loss.item() / max(batch.loss_tokens, 1)}")
+        return loss * batch.loss_scale
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 3e-3)
 
 
 dataset, out = sys.argv[1:]
-ranks = int(os.environ.get("WORLD_SIZE", 1))
-data = DataModule(
-    dataset,
-    seq_len=64,
-    global_batch_size=8,
-    micro_batch_size=4 // ranks,
-    shift=True,
-    epoch_end="carry",  # so that no batch is a filler, whose mean loss is NaN
-)
+data = DataModule(dataset, seq_len=64, global_batch_size=8, micro_batch_size=2, shift=True)
 lightning.seed_everything(0)
 trainer = lightning.Trainer(
-    devices=ranks,
+    devices=int(os.environ.get("WORLD_SIZE", 1)),
     max_steps=24,
-    accumulate_grad_batches=2,
     callbacks=[ModelCheckpoint(out, "{step:06}", every_n_train_steps=5, save_top_k=-1)],
     logger=False,
     enable_progress_bar=False,

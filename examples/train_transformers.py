@@ -18,14 +18,10 @@ arguments = transformers.TrainingArguments(
     save_steps=5,
     logging_steps=1,
     learning_rate=3e-3,
-    gradient_accumulation_steps=2,
     use_cpu=not transformers.utils.is_torch_cuda_available(),
     report_to=[],
 )
-# A step is 2 batches on each rank: 8 rows on 2 ranks make batches of 2.
-loader = tokenreel.Loader(
-    dataset, seq_len=64, global_batch_size=8, micro_batch_size=4 // arguments.world_size
-)
+loader = tokenreel.Loader(dataset, seq_len=64, global_batch_size=8, micro_batch_size=2)
 
 transformers.set_seed(0)
 config = transformers.GPT2Config(vocab_size=loader.info.vocab_size, n_embd=32, n_layer=1, n_head=2)

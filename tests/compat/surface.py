@@ -119,7 +119,7 @@ def surface():
     ]
     for name in tokenreel.__all__:
         public = getattr(tokenreel, name)
-        made = name != "Dataset"
+        made = name not in ("Dataset", "Step")
         lines += _class(public, made) if inspect.isclass(public) else _function(name, public)
     lines += _function(
         "attach", importlib.import_module("tokenreel.trainer.adapters.accelerate").attach

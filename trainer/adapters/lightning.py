@@ -1,41 +1,70 @@
 """Lightning's `Trainer`, fed by a Loader."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import lightning
 
-from tokenreel.errors import UsageError
-from tokenreel.trainer.adapters.accumulation import in_steps_of
+from tokenreel.errors import require
+from tokenreel.trainer.adapters.isolation import isolate
+from tokenreel.trainer.adapters.parallel import use_gpu
+from tokenreel.trainer.adapters.steps import (
+    Unlearnt,
+    batch_counts,
+    check_accumulation,
+    durable,
+    weighted,
+)
 from tokenreel.trainer.batch import Batch, moved
 from tokenreel.trainer.loader import Loader
 
 __all__ = ["DataModule"]
 
+_OPTION = "accumulate_grad_batches"
+
 
 class DataModule(lightning.LightningDataModule):
-    """Takes a Loader's arguments, and makes `loader` once Lightning has started the ranks."""
+    """Takes a Loader's arguments, and makes `loader` once Lightning has started the ranks.
+
+    With `validation`, it validates on `loader.held_out()`. That may be a dict of overrides.
+    """
 
     loader: Loader
 
-    def __init__(self, dataset: str | os.PathLike[str], **arguments: Any) -> None:
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str],
+        *,
+        validation: bool | Mapping[str, Any] = False,
+        **arguments: Any,
+    ) -> None:
         super().__init__()
         self._arguments = {"dataset": dataset, **arguments}
+        if validation is not False:  # Lightning looks at whether this method is its own
+            self._overrides = {} if validation is True else dict(validation)
+            self.val_dataloader = self._held_out
 
     def setup(self, stage: str) -> None:
-        if stage != "fit" or hasattr(self, "loader"):
-            return
-        if self.trainer.max_steps <= 0:
-            raise UsageError("set the run's length with `max_steps` in Lightning's Trainer.")
-        if self.trainer.limit_train_batches != 1.0:
-            raise UsageError("`limit_train_batches` would cut steps short. Use `max_steps` alone.")
-        mesh = getattr(self.trainer.strategy, "device_mesh", None)  # with tensor parallelism
-        group = {} if mesh is None else {"group": mesh["data_parallel"]}
-        self.loader = Loader(**group | self._arguments)
+        trainer = self.trainer
+        if stage == "fit":
+            require(
+                trainer.max_steps > 0,
+                "set the run's length with `max_steps` in Lightning's Trainer.",
+            )
+            require(
+                trainer.limit_train_batches == 1.0,
+                "`limit_train_batches` would cut steps short. Use `max_steps` alone.",
+            )
+        if stage in ("fit", "validate") and not hasattr(self, "loader"):
+            mesh = getattr(trainer.strategy, "device_mesh", None)  # with tensor parallelism
+            group = {} if mesh is None else {"group": mesh["data_parallel"]}
+            self.loader = Loader(**group | self._arguments)
+            self._unlearnt = Unlearnt(self.loader)
+            use_gpu(self.loader, trainer.strategy.root_device)
 
     def train_dataloader(self) -> Any:
-        return _Batches(self.loader, self.trainer)
+        return _Run(self.loader, self._unlearnt, self.trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, Batch):
@@ -43,32 +72,72 @@ class DataModule(lightning.LightningDataModule):
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.loader.state_dict() if hasattr(self, "loader") else {}
+        return self._unlearnt.state(self.trainer.global_step) if hasattr(self, "loader") else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if hasattr(self, "loader"):
             self.loader.load_state_dict(state_dict)
+            self._unlearnt.forget()
+
+    def _held_out(self) -> Any:
+        return _HeldOut(self.loader.held_out(**self._overrides), self.trainer)
 
 
-class _Batches:
+class _Run:
     """The whole run, as one of Lightning's epochs."""
 
-    def __init__(self, loader: Loader, trainer: Any) -> None:
-        self._loader, self._trainer = loader, trainer
+    def __init__(self, loader: Loader, unlearnt: Unlearnt, trainer: Any) -> None:
+        self._loader = loader
+        self._unlearnt = unlearnt
+        self._trainer = trainer
 
     def __len__(self) -> int:
-        """Without a length, Lightning reads a batch ahead, which a checkpoint would then skip.
-
-        It is never reached, so the epoch is still open if the run is extended.
-        """
-        return int((self._trainer.max_steps + 1) * self._trainer.accumulate_grad_batches)
+        """Without a length, Lightning reads a batch ahead. It is never reached."""
+        return int((self._trainer.max_steps + 1) * max(batch_counts(self._loader)))
 
     def __iter__(self) -> Iterator[Batch]:
-        count = self._trainer.accumulate_grad_batches
-        # A checkpoint from inside a step goes back to that step's start. So must Lightning's count.
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
-        if progress.ready % count:
-            progress.ready -= progress.ready % count
-            progress.started = progress.processed = progress.completed = progress.ready
-        yield from in_steps_of(self._loader, count, "accumulate_grad_batches")
-        self._trainer.should_stop = True  # the sources are exhausted
+        trainer = self._trainer
+        loader = self._loader
+        check_accumulation(loader, trainer.accumulate_grad_batches, _OPTION)
+        shape = isolate(loader, [trainer.lightning_module])
+        for step in loader.steps():
+            self._unlearnt.take(trainer.global_step)
+            for batch in weighted(step, self._accumulate(len(step))):
+                yield durable(shape(batch), trainer.strategy.root_device)
+        trainer.should_stop = True  # the sources are exhausted
+
+    def _accumulate(self, count: int) -> int:
+        """Make the next `count` batches one step. Gives what their loss will be divided by."""
+        trainer = self._trainer
+        if not trainer.lightning_module.automatic_optimization:
+            return 1
+        deepspeed = trainer.strategy.handles_gradient_accumulation
+        require(
+            not deepspeed or count == trainer.accumulate_grad_batches,
+            f"under DeepSpeed {_OPTION} cannot change, and step {self._loader.step} needs it to be "
+            f"{count}. Start or resume the run with that.",
+        )
+        trainer.accumulate_grad_batches = count
+        # A step ends where the batches so far are a multiple of the count. So renumber them, as if
+        # every step had this count: it may have changed, or a checkpoint may have cut a step.
+        loop = trainer.fit_loop
+        done = trainer.global_step * count
+        progress = loop.epoch_loop.batch_progress.current
+        progress.ready = progress.started = progress.processed = progress.completed = done
+        loop._data_fetcher.fetched = done
+        loop._data_fetcher.length = loop.max_batches = (trainer.max_steps + 1) * count
+        return count * count if deepspeed else count  # both Lightning and DeepSpeed divide
+
+
+class _HeldOut:
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        self._loader = loader
+        self._trainer = trainer
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        shape = isolate(self._loader, [self._trainer.lightning_module])
+        for batch in self._loader:
+            yield durable(shape(batch), self._trainer.strategy.root_device)

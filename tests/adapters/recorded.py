@@ -7,9 +7,16 @@ import json
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+sys.path[0] = str(Path(__file__).parents[2])
+if "torchtitan" in sys.argv[3]:
+    from tests.adapters.support import let_torchtitan_import
+
+    let_torchtitan_import()
 
 log, stop = sys.argv[1:3]
 calls = 0

@@ -1,21 +1,20 @@
 """The examples, with the real libraries on two ranks. `make test-frameworks` runs these."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support import PROJECT, run, torchrun
-from tokenreel import Loader, UsageError
-
-pytestmark = pytest.mark.frameworks
+from tokenreel import Loader
 
 
 @pytest.mark.parametrize("name", ["transformers", "accelerate", "lightning"])
 def test_a_killed_and_resumed_run_trains_on_the_same_batches(name, mix, tmp_path):
     def train(out, log, stop=0):
-        script = PROJECT / "tests/recorded.py", tmp_path / log, stop
+        script = PROJECT / "tests/adapters/recorded.py", tmp_path / log, stop
         with torchrun(
             2, *script, PROJECT / f"examples/train_{name}.py", mix, tmp_path / out
         ) as job:
@@ -25,8 +24,7 @@ def test_a_killed_and_resumed_run_trains_on_the_same_batches(name, mix, tmp_path
 
     whole, before, after = train("a", "whole"), train("b", "before", stop=26), train("b", "after")
     options = {"seq_len": 64, "global_batch_size": 8, "micro_batch_size": 2, "max_steps": 24}
-    if name != "transformers":
-        options |= {"shift": True, "epoch_end": "carry"}
+    options["shift"] = name != "transformers"
     for rank in range(2):
         loader = Loader(mix, **options, rank=rank, world_size=2)
         assert [ids for ids, _ in whole[rank]] == [
@@ -39,49 +37,19 @@ def test_a_killed_and_resumed_run_trains_on_the_same_batches(name, mix, tmp_path
     assert run("digest", mix, "--state", saved).stdout.strip() == f"{loader.digest(range(20)):016x}"
 
 
-def test_accumulation_that_disagrees_with_the_loader_is_refused(mix):
-    from accelerate import Accelerator
+@pytest.mark.parametrize("name", ["megatron", "torchtitan"])
+def test_a_run_resumes_at_another_data_parallel_size(name, mix, tmp_path):
+    def losses(ranks):
+        script = PROJECT / "tests/adapters/recorded.py", tmp_path / "log", 0
+        example = PROJECT / f"examples/train_{name}.py", mix, tmp_path / "out"
+        with torchrun(ranks, *script, *example, stdout=subprocess.PIPE) as job:
+            said = job.communicate()[0]
+        assert job.returncode == 0
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (.*)", said)}
 
-    from tokenreel.trainer.adapters.accelerate import attach
-
-    loader = Loader(mix, seq_len=8, global_batch_size=8, micro_batch_size=2)
-    with pytest.raises(UsageError, match="is 2, but step 0 has 4 batches"):
-        next(attach(Accelerator(gradient_accumulation_steps=2, cpu=True), loader))
-
-
-_INSIDE_A_STEP = """
-import sys, lightning, torch
-from tokenreel.trainer.adapters.lightning import DataModule
-
-class Model(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-    def training_step(self, batch):
-        print("seen", batch.step, self.global_step, batch.row_ids.tolist())
-        return self.weight * 1
-    def on_train_batch_end(self, outputs, batch, index):
-        if index == 4 and len(sys.argv) == 2:
-            self.trainer.save_checkpoint("inside.ckpt")
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 1)
-
-data = DataModule(sys.argv[1], seq_len=8, global_batch_size=3, micro_batch_size=1)
-quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-trainer = lightning.Trainer(max_steps=4, accumulate_grad_batches=3, accelerator="cpu", **quiet)
-trainer.fit(Model(), data, ckpt_path=(sys.argv[2:] or [None])[0])
-"""
-
-
-def test_lightning_repeats_a_step_that_a_checkpoint_cut(mix, tmp_path):
-    def seen(*checkpoint):
-        command = sys.executable, "-c", _INSIDE_A_STEP, mix, *checkpoint
-        said = subprocess.check_output(command, cwd=tmp_path, text=True)
-        return [line for line in said.splitlines() if line.startswith("seen")]
-
-    whole = seen()
-    assert len(whole) == 12
-    assert seen("inside.ckpt") == whole[3:]
+    whole, resumed = losses(2), losses(1)
+    assert whole[23] < whole[0] - 2
+    assert resumed == pytest.approx({step: whole[step] for step in range(20, 24)}, rel=1e-5)
 
 
 _AROUND_THE_SNIPPETS = {
@@ -92,10 +60,15 @@ _AROUND_THE_SNIPPETS = {
     ),
     "accelerate": (
         "import accelerate\n"
-        "accelerator, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)\n"
+        "accelerator, model = accelerate.Accelerator(), torch.nn.Embedding(261, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "summed_loss = lambda model, batch: model(batch['input_ids']).sum()\n"
         "loader = tokenreel.Loader('data/corpus', seq_len=8, global_batch_size=2, max_steps=2)\n"
-        "os.makedirs('out/step-500')\n"
-        "torch.save(loader.state_dict(), 'out/step-500/custom_checkpoint_0.pkl')\n"
+    ),
+    "JAX": (
+        "import jax\n"
+        "mesh = jax.sharding.Mesh(jax.devices(), 'data')\n"
+        "summed_loss = lambda batch: batch['targets'].sum()\n"
     ),
     "Lightning": (
         "import lightning\n"

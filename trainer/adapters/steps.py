@@ -1,0 +1,82 @@
+"""Keeps a framework's optimizer steps, and its checkpoints, in line with a loader's steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tokenreel.errors import require
+from tokenreel.order.timeline import Cursor
+from tokenreel.trainer.batch import Batch, moved, with_attributes
+from tokenreel.trainer.loader import Loader
+from tokenreel.trainer.step import Step
+
+_attributes: Any = WeakIdKeyDictionary()  # of the batch that each tensor came in
+
+
+class DurableBatch(Batch):
+    """A batch that keeps its attributes when it is rebuilt around its own tensors.
+
+    Lightning, DDP, FSDP and Trainer all do that, as `type(batch)(items)`.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for value in self.values():
+            if hasattr(value, "to") and value in _attributes:
+                self.__dict__ = dict(_attributes[value])
+                break
+
+
+def durable(batch: Batch, device: Any) -> Batch:
+    """The batch on its device, where a framework then has no need to replace its tensors."""
+    kept = with_attributes(DurableBatch(moved(batch, device)), batch)
+    for value in kept.values():
+        if hasattr(value, "to"):
+            _attributes[value] = kept.__dict__
+    return kept
+
+
+def weighted(step: Step, factor: float) -> Iterator[Batch]:
+    """A step's batches, with `loss_scale` multiplied by what the framework will divide by."""
+    for batch in step:
+        batch.loss_scale *= factor
+        yield batch
+
+
+def batch_counts(loader: Loader) -> set[int]:
+    """Each number of micro-batches that a step of the run has."""
+    sizes = loader._position.ordering.batch_sizes(0, None)
+    return set(map(loader._pace.micro_batches, sizes))
+
+
+def check_accumulation(loader: Loader, count: int, option: str) -> None:
+    """The count follows the loader. One that was set, and that no step has, is a mistake."""
+    own = loader.micro_batches
+    require(
+        count == 1 or count in batch_counts(loader),
+        f"{option} is {count}, but step {loader.step} has {own} batches on each rank. Leave it "
+        f"out, set it to {own}, or change the loader's micro_batch_size.",
+    )
+
+
+class Unlearnt:
+    """The step that a framework has taken, but that its optimizer may not have applied yet."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._taken: tuple[int, Cursor] | None = None
+
+    def take(self, optimizer_steps: int) -> None:
+        """Just before a step's batches are read."""
+        self._taken = optimizer_steps, self._loader.cursor
+
+    def forget(self) -> None:
+        self._taken = None
+
+    def state(self, optimizer_steps: int) -> dict[str, Any]:
+        """The loader's state after the last step that was applied."""
+        state = self._loader.state_dict()
+        if self._taken and self._taken[0] == optimizer_steps:
+            return state | self._taken[1]._asdict()
+        return state
