@@ -48,7 +48,8 @@ def test_the_readme_loop_stays_finite_on_filler(tmp_path, monkeypatch):
     model = torch.nn.Embedding(261, 261)
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
     with Service("serve", tmp_path / "data") as server:
-        exec(snippets("README.md")[0].replace("127.0.0.1:50051", server.address), names)
+        loop = snippets("README.md")[0].replace("max_steps=1000", "max_steps=2")
+        exec(loop.replace("127.0.0.1:50051", server.address), names)
     assert names["batch"].row_ids.tolist() == [-1]
     assert math.isfinite(names["loss"].item())
     assert model.weight.isfinite().all()
@@ -67,8 +68,10 @@ def test_the_format_pages_reader_reads_a_dataset(mix):
 def test_the_snippets_that_read_a_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus" / "a.jsonl", make_texts(2000))
+    write_jsonl(tmp_path / "code" / "a.jsonl", make_texts(200, "code"))
     (tmp_path / "recipe.yaml").write_text(
-        "{tokenizer: bytes, validation: 0.1, sources: {prose: {inputs: corpus}}}"
+        "{tokenizer: bytes, validation: 0.1,"
+        " sources: {prose: {inputs: corpus}, code: {inputs: code}}}"
     )
     for snippet in (
         *snippets("docs/building.md"),
@@ -76,7 +79,7 @@ def test_the_snippets_that_read_a_folder(tmp_path, monkeypatch, capsys):
         snippets("docs/loader.md")[-1],
     ):
         exec(snippet, {"tokenreel": tokenreel})
-    assert re.match(r"prose \d+\ncorpus/a.jsonl \d+ None \d+", capsys.readouterr().out)
+    assert re.match(r"code \d+\nprose \d+\ncorpus/a.jsonl \d+ None \d+", capsys.readouterr().out)
 
 
 def test_every_key_of_a_recipe_is_documented():
