@@ -138,20 +138,20 @@ def test_dead_workers_are_replaced(clean, tmp_path):
     assert content(out) == content(clean.out)
 
 
-def test_ctrl_c_is_quiet_and_says_that_the_build_stopped(clean, tmp_path):
-    out = tmp_path / "out"
-    with faulty(out, "slow", "link:1", *clean.command(out), **QUIET) as process:
-        wait_until(lambda: tokens_in(out))
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate()[1]
-    assert tokenreel.open_dataset(out).info.status in ("cancelled", "building")
-    check_and_finish(clean, out)
-
-
 def frozen(out, at, command):
     process = faulty(out, "freeze", at, *command, **QUIET)
     assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
     return process
+
+
+def test_ctrl_c_is_quiet_and_says_that_the_build_stopped(clean, tmp_path):
+    out = tmp_path / "out"
+    with frozen(out, "link:3", clean.command(out)) as process:
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+        assert "Traceback" not in process.communicate()[1]
+    assert tokenreel.open_dataset(out).info.status in ("cancelled", "building")
+    check_and_finish(clean, out)
 
 
 def test_a_second_builder_shows_the_first_and_takes_over_when_it_dies(clean, tmp_path):
