@@ -55,6 +55,17 @@ def test_the_readme_loop_stays_finite_on_filler(tmp_path, monkeypatch):
     assert model.weight.isfinite().all()
 
 
+def test_the_documented_summed_loss_gives_the_steps_mean(mix):
+    model = torch.nn.Embedding(261, 261)
+    names = {"tokenreel": tokenreel, "F": torch.nn.functional, "model": model}
+    names["optimizer"] = torch.optim.SGD(model.parameters(), 0)
+    exec(snippets("docs/loader.md")[1].replace("data/corpus", str(mix)), names)
+    step = names["step"]
+    ids = torch.cat([batch["input_ids"] for batch in step])
+    mean = torch.nn.functional.cross_entropy(model(ids[:, :-1]).transpose(1, 2), ids[:, 1:])
+    torch.testing.assert_close(sum(map(names["summed_loss"], step)) * step.loss_scale, mean)
+
+
 def test_the_format_pages_reader_reads_a_dataset(mix):
     names = {}
     exec(snippets("docs/format.md")[0], names)
@@ -94,12 +105,8 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace(
-                    ",", ""
-                ), (
-                    page,
-                    anchor,
-                )
+                text = target.read_text().lower().replace(",", "").replace("-", " ")
+                assert f"# {anchor.replace('-', ' ')}\n" in text, (page, anchor)
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")

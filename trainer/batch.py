@@ -30,7 +30,6 @@ class Batch(dict[str, Any]):
     cursor: Cursor  # where the step starts
     ends_step: bool  # this is the step's last micro-batch
     loss_tokens: int  # how many of its own targets count towards the loss
-    loss_scale: float  # from `steps()` or an adapter: what to multiply its summed loss by
     sources: list[str | None]  # (rows,)
     row_ids: Ints  # (rows,)
     lengths: Ints  # (rows,) real tokens; with `shift`, that includes the last target
@@ -40,6 +39,11 @@ class Batch(dict[str, Any]):
     crop_offsets: Ints | None = None  # (rows,) the tokens that `crop` took from its front
     _hashed: tuple[NDArray[Any], Ints, Ints]  # its real rows, as `digest_rows` takes them
     _segments: Ints | None = None  # (segments,) with `document_mask`: their lengths
+
+    @functools.cached_property
+    def loss_scale(self) -> float:
+        """What to multiply its summed loss by. `steps()` and the adapters set it."""
+        raise AttributeError("this batch has no loss_scale. Take batches from loader.steps().")
 
     @property
     def digest(self) -> int:
@@ -54,7 +58,7 @@ class Batch(dict[str, Any]):
         """
         segments = self._segments
         if segments is None:
-            raise UsageError("flattened() needs a loader with document_mask=True.")
+            raise UsageError("flattened() needs a plain Loader with document_mask=True.")
         inputs = {key: v.reshape(1, -1) for key, v in self.items() if getattr(v, "ndim", 0) == 2}
         edges = starts_of(segments).astype(np.int32)
         numbers = np.repeat(np.arange(len(segments), dtype=np.int32), segments)[None]

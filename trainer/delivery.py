@@ -34,9 +34,9 @@ class Delivery:
         self._check()
         return self._batches(one_epoch)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self, one_epoch: bool) -> Iterator[Step]:
         self._check()
-        return self._steps()
+        return self._steps(one_epoch)
 
     def move(self, step: int) -> None:
         self.prefetcher.discard()
@@ -79,7 +79,8 @@ class Delivery:
             ordering = self.latest_ordering()
             log_summary(dataset, ordering, position.cursor.epoch, position.step, share.world_size)
 
-    def _batches(self, one_epoch: bool) -> Iterator[Batch]:
+    def _blocks(self, one_epoch: bool) -> Iterator[Batches]:
+        """The block that has the position's step, again and again, until the loop is to end."""
         self._begin()
         position = self.position
         moves = None
@@ -92,6 +93,11 @@ class Delivery:
                 return
             if not (batches := self.prefetcher.batches_at(position)):
                 return
+            yield batches
+
+    def _batches(self, one_epoch: bool) -> Iterator[Batch]:
+        position = self.position
+        for batches in self._blocks(one_epoch):
             # The position moves last, so that a Ctrl-C or a full device loses no batch.
             batch = self.make(batches, position.step, position.handed)
             if batch.ends_step:
@@ -100,11 +106,10 @@ class Delivery:
                 position.hand_over()
             yield batch
 
-    def _steps(self) -> Iterator[Step]:
-        self._begin()
+    def _steps(self, one_epoch: bool) -> Iterator[Step]:
         position = self.position
         counter = TargetCounter(self.ranks, self.prefetcher.backend)
-        while batches := self.prefetcher.batches_at(position):
+        for batches in self._blocks(one_epoch):
             number = position.step
             loss_tokens = counter.count(position, batches.loss_tokens(number))
             visit = position.begin_step()

@@ -190,9 +190,12 @@ class Loader:
     def steps(self) -> Iterator[Step]:
         """Steps across epochs, until `max_steps` or until the sources are exhausted.
 
-        Under torch.distributed, getting each is a collective call, unless every row is full.
+        A held-out split gives one epoch, as it does to `for`. Under torch.distributed, getting each
+        step is a collective call, unless every row is full.
         """
-        return self._delivery.steps()
+        if self._position.restarts:
+            self._delivery.move(0)
+        return self._delivery.steps(one_epoch=self.settings.split != "train")
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of this epoch. A held-out split starts again, unless just sought or loaded."""
@@ -344,9 +347,8 @@ class Loader:
         plan = self._position.plan
         max_steps = self._position.max_steps
         epoch = self._epoch(epoch)
-        self._delivery.latest_ordering().epoch_steps(
-            epoch, max_steps
-        )  # refuses now, not on iterating
+        ordering = self._delivery.latest_ordering()
+        ordering.epoch_steps(epoch, max_steps)  # refuses now, not on iterating
         names = plan.names
         return (
             (names[source], row_id)

@@ -50,7 +50,7 @@ def warn_of_training_mix(settings: Settings, overrides: Collection[str]) -> None
             logging.WARNING,
             f"the {settings.split} split is read with the {' and '.join(inherited)} of the "
             "training settings, so it will repeat some sources and leave out part of others. "
-            f"To read all of it once, use loader.held_out({settings.split!r}).",
+            f"To read all of it once, leave them out, as loader.held_out({settings.split!r}) does.",
         )
 
 

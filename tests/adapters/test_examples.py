@@ -62,7 +62,7 @@ _AROUND_THE_SNIPPETS = {
         "import accelerate\n"
         "accelerator, model = accelerate.Accelerator(), torch.nn.Embedding(261, 1)\n"
         "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "summed_loss = lambda model, batch: model(batch['input_ids']).sum()\n"
+        "summed_loss = lambda batch: model(batch['input_ids']).sum()\n"
         "loader = tokenreel.Loader('data/corpus', seq_len=8, global_batch_size=2, max_steps=2)\n"
     ),
     "JAX": (

@@ -47,7 +47,7 @@ class Validating(Model):
         self.trainer.datamodule.loader.amend(quarantine=QUARANTINE)
 
     def validation_step(self, batch):
-        loss = summed_loss(self.layers(batch["input_ids"]), batch) / max(batch.loss_tokens, 1)
+        loss = summed_loss(self.layers(batch["input_ids"]), batch) * batch.loss_scale
         self.mean.update(loss, weight=batch.loss_tokens)
         self.log("loss", self.mean, batch_size=1)
 
@@ -75,6 +75,26 @@ def test_two_ranks_get_the_gradient_and_the_validation_loss_of_one_process(mix, 
         [batch] = Loader(mix, **options).held_out(global_batch_size=999)
         expected = summed_loss(model(batch["input_ids"]), batch) / batch.loss_tokens
         assert validation_loss == pytest.approx(expected.item(), rel=1e-4), name
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [6]),
+        ({"val_check_interval": 2}, [2, 4, 6]),
+        ({"val_check_interval": 2, "check_val_every_n_epoch": None}, [2, 4, 6]),
+        ({"val_check_interval": 9, "accumulate_grad_batches": 3}, [3, 6]),
+    ],
+)
+def test_validation_keeps_to_its_steps_through_a_ramp(mix, options, steps):
+    class Noting(Validating):
+        def on_validation_start(self):
+            validated.append(self.global_step)
+
+    validated, ramp = [], [{"step": 1, "global_batch_size": 5}]
+    data = DataModule(mix, **BASE, schedule=ramp, validation={"max_rows": 3})
+    trainer_for(6, num_sanity_val_steps=0, **options).fit(Noting(), data)
+    assert validated == steps
 
 
 def test_a_batch_keeps_its_attributes_when_it_is_rebuilt(mix):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from megatron.core import num_microbatches_calculator as calculator
+from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-from tests.support import EOS, run
+from tests.support import EOS, PROJECT, run
 from tokenreel import Loader, MismatchError, UsageError
 from tokenreel.trainer.adapters.megatron import ExternalIterator
 
@@ -71,6 +72,23 @@ def test_boundaries_for_inter_document_masking(mix):
         assert most == max(lengths)
     with pytest.raises(UsageError, match="only if both sides do it"):
         ExternalIterator(mix, args_of(), **ALONE, document_mask=True)
+
+
+@pytest.mark.parametrize("flag", ["eod-mask-loss", "reset-position-ids"])
+def test_a_flag_that_would_be_ignored_is_refused(mix, flag):
+    with pytest.raises(UsageError, match=f"--{flag} would have no effect"):
+        ExternalIterator(mix, args_of(**{flag.replace("-", "_"): True}), **ALONE)
+
+
+def test_the_documented_provider(mix, monkeypatch):
+    monkeypatch.setattr(parallel_state, "get_data_parallel_rank", lambda: 1)
+    monkeypatch.setattr(parallel_state, "get_data_parallel_world_size", lambda: 2)
+    section = (PROJECT / "docs/frameworks.md").read_text().partition("## Megatron-LM")[2]
+    snippet = section.partition("```python")[2].partition("```")[0]
+    names = {"get_args": args_of}
+    exec(snippet.replace("data/corpus", str(mix)), names)
+    train, validation, _ = names["provider"]([0, 0, 0])
+    assert next(train)["tokens"].shape == next(validation)["tokens"].shape == (2, 32)
 
 
 def steps_of(mix, consumed, world_size, sizes, **options):

@@ -70,6 +70,56 @@ def test_two_ranks_get_the_gradient_and_the_validation_loss_of_one_process(mix, 
         assert validation_loss == pytest.approx(expected.item(), rel=1e-4), name
 
 
+class MeanOnly(Noting):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
+
+
+class Unscaled(Noting):
+    loss_is_scaled_for_ga = False
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(MeanOnly, {}), (Noting, {"label_smoothing_factor": 1e-9})]
+    + [(Unscaled, {})] * hasattr(transformers.Trainer, "loss_is_scaled_for_ga"),
+)
+def test_any_kind_of_loss_is_weighed_alike(mix, tmp_path, kind, options):
+    def trained(kind, **options):
+        loader = Loader(mix, **RUNS["bestfit"], micro_batch_size=1)
+        trainer = kind(llama(), tmp_path, loader, loader.held_out(), max_steps=99, **options)
+        trainer.train()
+        return flat(trainer.model.parameters()), trainer.evaluate()["eval_loss"]
+
+    (weights, loss), (expected, expected_loss) = trained(kind, **options), trained(Noting)
+    assert_same(weights, expected)
+    assert loss == pytest.approx(expected_loss, rel=1e-4)
+
+
+def test_a_seek_after_a_failure_holds(mix, tmp_path):
+    def fail(self, args, state, control, **_):
+        if state.global_step == 2 and loader.step == 3:
+            raise RuntimeError("a spike")
+
+    loader = Loader(mix, **BASE)
+    failing = type("Failing", (transformers.TrainerCallback,), {"on_pre_optimizer_step": fail})
+    trainer = Noting(llama(), tmp_path, loader, callbacks=[failing()], max_steps=3)
+    with pytest.raises(RuntimeError, match="a spike"):
+        trainer.train()
+    loader.seek(step=10)
+    trainer.seen.clear()
+    trainer.train()
+    assert sorted({batch.step for batch in trainer.seen}) == [10, 11, 12]
+
+
+def test_a_later_stage_can_reuse_the_arguments(mix, tmp_path):
+    first = Noting(llama(), tmp_path, Loader(mix, **BASE), max_steps=1)
+    first.train()
+    loader = Loader(mix, **BASE | {"global_batch_size": 6})
+    Trainer(first.model, first.args, loader=loader).train()
+    assert loader.step == 1
+
+
 def test_a_ramp_resumes_onto_the_same_weights(mix, tmp_path):
     ramp = [{"step": 1, "global_batch_size": 6}, {"step": 4, "global_batch_size": 8}]
 
@@ -162,8 +212,9 @@ def test_a_default_model_leaks_through_its_cache_until_it_is_the_trainers(mix, t
     assert leak(model, trainer.seen[0]) == 0
 
 
-def test_the_documented_call_keeps_documents_apart(mix):
-    call = re.search(r"model\(\*\*batch.*\)", (PROJECT / "docs/rows.md").read_text())[0]
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_documented_calls_keep_documents_apart(mix, number):
+    call = re.findall(r"model\(\*\*batch.*\)", (PROJECT / "docs/rows.md").read_text())[number]
     model, batch = llama(), next(iter(Loader(mix, **MASKED)))
 
     def as_documented(**inputs):
@@ -204,6 +255,11 @@ def test_batches_are_flattened_for_flash_attention(mix, tmp_path):
 def test_a_model_that_leaks_anyway_is_refused(mix, tmp_path):
     with pytest.raises(UsageError, match="lets documents see each other"):
         Noting(with_attention("unknown"), tmp_path, Loader(mix, **MASKED)).train()
+    with pytest.raises(UsageError, match="checks_isolation = False"):
+        Noting(with_attention("unknown").bfloat16(), tmp_path, Loader(mix, **MASKED)).train()
+    trainer = Noting(with_attention("unknown"), tmp_path, Loader(mix, **MASKED), max_steps=1)
+    trainer.checks_isolation = False
+    assert trainer.train().global_step == 1
 
 
 def test_latest_a_hybrid_model_is_given_its_boundaries_and_never_trained_leaking(mix, tmp_path):

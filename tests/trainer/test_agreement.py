@@ -49,6 +49,8 @@ def half_built(tmp_path):
         "large": {"inputs": str(write_jsonl(tmp_path / "large.jsonl", make_texts(400)))},
         "small": {"inputs": str(write_jsonl(tmp_path / "small.jsonl", ["x" * (16 * 4 - 1)]))},
     }
+    sources["large"]["weight"] = 1
+    sources["small"]["weight"] = 1000  # the builder keeps to these, and so ends it first
     recipe = {"tokenizer": "bytes", "unit_bytes": 512, "sources": sources}
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
     out = tmp_path / "root" / "out"

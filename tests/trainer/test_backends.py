@@ -1,5 +1,7 @@
 """A folder and a server give the same answer, or the same refusal, to whatever is asked."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,7 +62,8 @@ def outcomes(mix, server, work, **arguments):
                 found.append((work(loader), loader.state_dict()))
         except TokenreelError as error:
             # A server names a dataset where a folder has a path, so the rest may differ.
-            found.append((type(error), str(error)[:40]))
+            missing = re.search("is not a dataset|has no dataset", str(error))
+            found.append((type(error), None if missing else str(error)[:40]))
     return found
 
 

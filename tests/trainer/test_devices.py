@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from tests.stream.test_properties import runs
 from tests.support import plainly, run
 from tokenreel import Loader, UsageError
+from tokenreel.trainer.adapters import parallel
 from tokenreel.trainer.batch import Batch, moved
 from tokenreel.trainer.ranks.group import Group
 from tokenreel.trainer.staging import Staging
@@ -115,3 +116,16 @@ def test_a_flattened_batch_has_every_form_of_its_boundaries(mix, device, flatten
     assert "int32" in str(flat["seq_idx"].dtype)
     with pytest.raises(UsageError, match="document_mask"):
         next(iter(Loader(mix, **options))).flattened()
+
+
+def test_a_loader_takes_a_frameworks_gpu_in_mid_run(mix, monkeypatch):
+    options = {"seq_len": 16, "global_batch_size": 4, "document_mask": True, "max_steps": 5}
+    asked = []
+    monkeypatch.setattr(
+        parallel, "device_for", lambda name: asked.append(name) or Staging(torch.device("cpu"))
+    )
+    loader = Loader(mix, **options)
+    first = next(iter(loader))
+    parallel.use_gpu(loader, torch.device("cuda:2"))
+    assert asked == [torch.device("cuda:2")]
+    assert described([first, *loader]) == described(Loader(mix, **options))

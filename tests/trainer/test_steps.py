@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 
 from tests.stream.test_properties import more_runs
-from tests.support import PROJECT, plainly, rows_of, torchrun
+from tests.support import PROJECT, plainly, rows_of, run, torchrun
 from tests.trainer.gradients import QUARANTINE, RUNS, assert_same, make_model, trained_alone
 from tokenreel import Loader, UsageError
 
@@ -68,7 +68,8 @@ def test_without_a_process_group_the_backend_counts(mix, server, options):
 
     with amended(mix) as alone:
         key, first = ("targets", 0) if options["shift"] else ("labels", 1)
-        expected = [(b.step, (b[key][:, first:] != -100).sum()) for b in alone.forever()]
+        batches = alone.forever() if alone.settings.split == "train" else alone
+        expected = [(b.step, (b[key][:, first:] != -100).sum()) for b in batches]
     for dataset, address in ((mix, None), ("mix", server)):
         with amended(dataset, server=address, rank=2, world_size=3, micro_batch_size=4) as loader:
             steps = list(loader.steps())
@@ -141,6 +142,17 @@ def test_held_out_has_the_runs_shape_and_none_of_its_mix(mix, tmp_path, caplog):
     assert "loader.held_out('validation')" in caplog.text
     with pytest.raises(UsageError, match="validation and test"):
         loader.held_out("train")
+    said = run("plan", mix, "--settings", tmp_path / "train.yaml", "--split", "validation").stderr
+    assert "with the weights and schedule of the training settings" in said
+
+
+def test_the_steps_of_a_held_out_split_are_one_epoch_each_time(mix):
+    validation = Loader(mix, seq_len=16, global_batch_size=4, layout="bestfit").held_out()
+    expected = [batch.loss_tokens for batch in validation]
+    for _ in range(2):
+        assert [step.loss_tokens for step in validation.steps()] == expected
+    with pytest.raises(AttributeError, match=r"from loader\.steps"):
+        _ = next(iter(validation)).loss_scale
 
 
 def test_held_out_has_the_sources_that_were_added(mix, root):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenreel.trainer.adapters.isolation import isolate
 from tokenreel.trainer.adapters.parallel import Parallelism, fit
-from tokenreel.trainer.adapters.steps import check_accumulation, durable, weighted
+from tokenreel.trainer.adapters.steps import Accumulation, durable, training_steps, weighted
 from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.loader import Loader
 
@@ -29,10 +29,11 @@ def attach(accelerator: Any, loader: Loader) -> Iterator[Batch]:
         deepspeed.deepspeed_config[_MICRO_BATCH] = loader._pace.batch_rows(loader.global_batch_size)
 
     def batches() -> Iterator[Batch]:
-        check_accumulation(loader, accelerator.gradient_accumulation_steps, _ACCUMULATION)
+        accumulation = Accumulation(accelerator, _ACCUMULATION)
+        accumulation.check(loader)
         shape = isolate(loader, accelerator._models)
-        for step in loader.steps():
-            accelerator.gradient_accumulation_steps = len(step)
+        for step in training_steps(loader):
+            accumulation.set(len(step))
             accelerator.step = 0  # `accumulate` counts from here
             # DeepSpeed is told where a step ends, but divides by the count that it began with.
             divisor = deepspeed.deepspeed_config[_ACCUMULATION] if deepspeed else len(step)

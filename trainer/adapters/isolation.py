@@ -53,13 +53,16 @@ def check_isolated(model: nn.Module, shape: Shape, device: torch.device) -> None
         usual = logits_with_changed(slice(0))
         leak = (logits_with_changed(slice(start)) - usual).abs().max()
         model.train(was_training)
-    # Experts that are given other neighbours round differently.
-    coarsest = max(torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())
+    rounding = 1e-5
+    for name, weights in model.named_parameters():
+        if "expert" in name and weights.is_floating_point():  # other neighbours round differently
+            rounding = max(rounding, 4 * torch.finfo(weights.dtype).eps)
     require(
-        leak <= max(4 * coarsest, 1e-5) * usual.abs().max(),
+        leak <= rounding * usual.abs().max(),
         f"this model lets documents see each other, in spite of document_mask: changing one moved "
         f"the next one's logits by {float(leak):.2g}. Use attention or kernels that honour "
-        "boundaries, or layout='documents' without document_mask.",
+        "boundaries, or layout='documents' without document_mask. If your loss masks attention by "
+        "itself, set trainer.checks_isolation = False.",
     )
 
 

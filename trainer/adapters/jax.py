@@ -32,6 +32,10 @@ class ShardedLoader(Loader):
         maxtext: bool = False,
         **arguments: Any,
     ) -> None:
+        require(
+            isinstance(sharding, jax.sharding.Sharding),
+            f"sharding is {sharding!r}. Try NamedSharding(mesh, PartitionSpec('data')).",
+        )
         own_parts, ranks = _row_parts(sharding)
         chosen = {"rank": ranks.index(own_parts), "world_size": len(ranks)}
         super().__init__(dataset, **for_fixed(arguments, **chosen))
@@ -51,6 +55,7 @@ class _Spreader(NamedTuple):
     def make(self, batches: Batches, step: int, place: int) -> Batch:
         batch = batches.make(step, place)
         arrays = _named(fixed(batch, batches.batch_rows, batches.settings), self.maxtext)
+        batch._segments = None  # they are this process's, and not those of the global arrays
         return with_attributes(Batch({k: self._spread(v) for k, v in arrays.items()}), batch)
 
     def _spread(self, own: Any) -> Any:

@@ -10,10 +10,11 @@ from tokenreel.errors import require
 from tokenreel.trainer.adapters.isolation import isolate
 from tokenreel.trainer.adapters.parallel import use_gpu
 from tokenreel.trainer.adapters.steps import (
+    Accumulation,
     Unlearnt,
     batch_counts,
-    check_accumulation,
     durable,
+    training_steps,
     weighted,
 )
 from tokenreel.trainer.batch import Batch, moved
@@ -77,7 +78,6 @@ class DataModule(lightning.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if hasattr(self, "loader"):
             self.loader.load_state_dict(state_dict)
-            self._unlearnt.forget()
 
     def _held_out(self) -> Any:
         return _HeldOut(self.loader.held_out(**self._overrides), self.trainer)
@@ -90,6 +90,7 @@ class _Run:
         self._loader = loader
         self._unlearnt = unlearnt
         self._trainer = trainer
+        self._accumulation = Accumulation(trainer, _OPTION)
 
     def __len__(self) -> int:
         """Without a length, Lightning reads a batch ahead. It is never reached."""
@@ -98,9 +99,9 @@ class _Run:
     def __iter__(self) -> Iterator[Batch]:
         trainer = self._trainer
         loader = self._loader
-        check_accumulation(loader, trainer.accumulate_grad_batches, _OPTION)
+        self._accumulation.check(loader)
         shape = isolate(loader, [trainer.lightning_module])
-        for step in loader.steps():
+        for step in training_steps(loader):
             self._unlearnt.take(trainer.global_step)
             for batch in weighted(step, self._accumulate(len(step))):
                 yield durable(shape(batch), trainer.strategy.root_device)
@@ -117,7 +118,7 @@ class _Run:
             f"under DeepSpeed {_OPTION} cannot change, and step {self._loader.step} needs it to be "
             f"{count}. Start or resume the run with that.",
         )
-        trainer.accumulate_grad_batches = count
+        self._accumulation.set(count)
         # A step ends where the batches so far are a multiple of the count. So renumber them, as if
         # every step had this count: it may have changed, or a checkpoint may have cut a step.
         loop = trainer.fit_loop
@@ -126,7 +127,19 @@ class _Run:
         progress.ready = progress.started = progress.processed = progress.completed = done
         loop._data_fetcher.fetched = done
         loop._data_fetcher.length = loop.max_batches = (trainer.max_steps + 1) * count
+        self._schedule_validation(count)
         return count * count if deepspeed else count  # both Lightning and DeepSpeed divide
+
+    def _schedule_validation(self, count: int) -> None:
+        """Keep it at the same steps, whatever their count. A fraction is of the whole run."""
+        trainer = self._trainer
+        interval = trainer.val_check_interval
+        if isinstance(interval, int):
+            trainer.val_check_batch = max(interval * count // self._accumulation.asked, 1)
+        elif isinstance(interval, float):
+            trainer.val_check_batch = max(int(interval * trainer.max_steps), 1) * count
+        # With None, Lightning would go by a number of batches that is not renumbered.
+        trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch or 1
 
 
 class _HeldOut:
@@ -140,4 +153,5 @@ class _HeldOut:
     def __iter__(self) -> Iterator[Batch]:
         shape = isolate(self._loader, [self._trainer.lightning_module])
         for batch in self._loader:
+            batch.loss_scale = 1 / max(batch.loss_tokens, 1)  # for its own mean
             yield durable(shape(batch), self._trainer.strategy.root_device)

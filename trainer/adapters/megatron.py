@@ -71,16 +71,22 @@ class ExternalIterator:
         return bool(getattr(self._args, name, False))
 
     def _check_isolation(self) -> None:
+        document_mask = self.loader.settings.document_mask
         by_mask = all(
             map(self._option, ["reset_attention_mask", "create_attention_mask_in_dataloader"])
         )
         require(
-            self.loader.settings.document_mask
-            == (by_mask or self._option("dataloader_inter_document_masking")),
+            document_mask == (by_mask or self._option("dataloader_inter_document_masking")),
             "documents are kept apart only if both sides do it. Give document_mask=True together "
-            "with Megatron's --dataloader-inter-document-masking or --reset-attention-mask, or "
-            "neither.",
+            "with Megatron's --dataloader-inter-document-masking, or with --reset-attention-mask "
+            "and a mask that is made in the dataloader; or give none of them.",
         )
+        for name in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask"):
+            require(
+                document_mask or not self._option(name),
+                f"--{name.replace('_', '-')} would have no effect. It is a part of keeping "
+                "documents apart, with document_mask=True. Do that, or leave it out.",
+            )
 
     def _check_ramp(self) -> None:
         """Megatron decides the count. Steps of another size would not resume onto the same rows."""

@@ -12,6 +12,9 @@ from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.step import Step
 
 _attributes: Any = WeakIdKeyDictionary()  # of the batch that each tensor came in
+_counts: Any = (
+    WeakIdKeyDictionary()
+)  # asked for and last written, since a later stage may reuse them
 
 
 class DurableBatch(Batch):
@@ -50,14 +53,33 @@ def batch_counts(loader: Loader) -> set[int]:
     return set(map(loader._pace.micro_batches, sizes))
 
 
-def check_accumulation(loader: Loader, count: int, option: str) -> None:
-    """The count follows the loader. One that was set, and that no step has, is a mistake."""
-    own = loader.micro_batches
-    require(
-        count == 1 or count in batch_counts(loader),
-        f"{option} is {count}, but step {loader.step} has {own} batches on each rank. Leave it "
-        f"out, set it to {own}, or change the loader's micro_batch_size.",
-    )
+def training_steps(loader: Loader) -> Iterator[Step]:
+    """The rest of the run. Even on a held-out split, it goes on and does not start again."""
+    return loader._delivery.steps(one_epoch=False)
+
+
+class Accumulation:
+    """A framework's count of batches in a step: an attribute that is made to follow the loader."""
+
+    def __init__(self, owner: Any, option: str) -> None:
+        self._owner = owner
+        self._option = option
+        present = getattr(owner, option)
+        asked, written = _counts.get(owner, (present, present))
+        self.asked: int = asked if present == written else present  # by the program
+
+    def check(self, loader: Loader) -> None:
+        """A count that was asked for, and that no step has, is a mistake."""
+        own = loader.micro_batches
+        require(
+            self.asked == 1 or self.asked in batch_counts(loader),
+            f"{self._option} is {self.asked}, but step {loader.step} has {own} batches on each "
+            f"rank. Leave it out, set it to {own}, or change the loader's micro_batch_size.",
+        )
+
+    def set(self, count: int) -> None:
+        setattr(self._owner, self._option, count)
+        _counts[self._owner] = self.asked, count
 
 
 class Unlearnt:
@@ -65,18 +87,15 @@ class Unlearnt:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._taken: tuple[int, Cursor] | None = None
+        self._taken: tuple[int, int, Cursor] | None = None
 
     def take(self, optimizer_steps: int) -> None:
         """Just before a step's batches are read."""
-        self._taken = optimizer_steps, self._loader.cursor
-
-    def forget(self) -> None:
-        self._taken = None
+        self._taken = optimizer_steps, self._loader._position.moves, self._loader.cursor
 
     def state(self, optimizer_steps: int) -> dict[str, Any]:
-        """The loader's state after the last step that was applied."""
+        """The loader's state after the last step that was applied, unless it was moved since."""
         state = self._loader.state_dict()
-        if self._taken and self._taken[0] == optimizer_steps:
-            return state | self._taken[1]._asdict()
+        if self._taken and self._taken[:2] == (optimizer_steps, self._loader._position.moves):
+            return state | self._taken[2]._asdict()
         return state

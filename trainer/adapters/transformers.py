@@ -1,5 +1,6 @@
 """Hugging Face's `Trainer`, fed by a Loader."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,13 @@ from tokenreel.errors import MismatchError, require
 from tokenreel.stream.read.widen import IGNORED
 from tokenreel.trainer.adapters.isolation import check_isolated, isolate
 from tokenreel.trainer.adapters.parallel import Parallelism, fit
-from tokenreel.trainer.adapters.steps import Unlearnt, batch_counts, check_accumulation, durable
+from tokenreel.trainer.adapters.steps import (
+    Accumulation,
+    Unlearnt,
+    batch_counts,
+    durable,
+    training_steps,
+)
 from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.loader import Loader
 from tokenreel.trainer.step import Step
@@ -27,6 +34,8 @@ class Trainer(transformers.Trainer):
 
     `eval_dataset` may be a loader too, or a dict of them.
     """
+
+    checks_isolation = True  # a subclass that masks attention by itself can turn this off
 
     def __init__(self, *arguments: Any, loader: Loader, **keywords: Any) -> None:
         require(
@@ -47,16 +56,19 @@ class Trainer(transformers.Trainer):
         self.loader = loader
         self._parallelism = Parallelism.of(self.accelerator, getattr(self.model, "_tp_size", None))
         self._fit(loader)
-        self._count_asked = args.gradient_accumulation_steps
+        self._accumulation = Accumulation(args, "gradient_accumulation_steps")
         self._unlearnt = Unlearnt(loader)
         self._evaluated: list[tuple[torch.Tensor, int]] | None = None
+        # Not an override, since it must also enclose a subclass's own loss.
+        self.compute_loss: Any = functools.partial(self._weighed_loss, self.compute_loss)
         self.add_callback(_Hooks(self))
 
     def get_train_dataloader(self) -> Any:
         """Not prepared by accelerate, which would shard the rank's rows again."""
         self._take_back_unlearnt()
         # Trainer now works out an epoch's length from this, and ends a step there whatever comes.
-        self.args.gradient_accumulation_steps = most = max(batch_counts(self.loader))
+        most = max(batch_counts(self.loader))
+        self._accumulation.set(most)
         self._epoch_limit = self.args.max_steps * most
         return _Steps(self.loader)
 
@@ -71,21 +83,8 @@ class Trainer(transformers.Trainer):
             return [], None
         self._epoch_batches += len(step)
         scale = step.loss_scale * self._parallelism.context
-        return [self._prepared(batch) for batch in step], self._divisor(1 / scale if scale else 1)
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """A model that knows only its own mean loss is corrected to the same divisor."""
-        if self.model_accepts_loss_kwargs or self.compute_loss_func or num_items_in_batch is None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
-        weight = (labels != IGNORED).sum() / num_items_in_batch.sum()
-        if model.training:  # `training_step` is about to divide by this
-            weight = weight * self.args.gradient_accumulation_steps
-        mean, outputs = super().compute_loss(model, inputs, True)
-        loss = torch.where(weight > 0, mean, 0) * weight
-        return (loss, outputs) if return_outputs else loss
+        divisor = torch.tensor(1 / scale if scale else 1.0, device=self.args.device)
+        return [self._prepared(batch) for batch in step], divisor
 
     def save_model(self, *arguments: Any, **keywords: Any) -> None:
         """A checkpoint starts here. It may be asked for in the middle of a step."""
@@ -124,9 +123,44 @@ class Trainer(transformers.Trainer):
         if self._evaluated is None:
             return super().prediction_step(model, inputs, *arguments, **keywords)
         with torch.no_grad(), self.compute_loss_context_manager():
-            summed = self.compute_loss(model, inputs, num_items_in_batch=self._divisor(1)).mean()
+            summed = self.compute_loss(model, inputs, num_items_in_batch=1)
         self._evaluated.append((summed, inputs.loss_tokens))
         return None, None, None
+
+    def _weighed_loss(
+        self,
+        compute_loss: Any,
+        model: Any,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """A batch's summed loss over `num_items_in_batch`.
+
+        Some losses divide by the count that they are given, and others take their own mean. Given
+        the batch's own count, both are the mean.
+        """
+        if not isinstance(inputs, Batch) or num_items_in_batch is None:
+            return compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
+        own = (labels != IGNORED).sum()
+        weight = own / num_items_in_batch
+        if model.training and self._divides_by_count():
+            weight = weight * self.args.gradient_accumulation_steps
+        divisor = own.clamp(min=1)
+        if (gpus := self.args.n_gpu) > 1:  # DataParallel gives a row to each, and takes their mean
+            divisor = (divisor / gpus).expand(gpus, 1)
+        result = compute_loss(model, inputs, return_outputs, divisor)
+        mean, outputs = result if return_outputs else (result, None)
+        loss = torch.where(own > 0, mean.mean(), 0) * weight
+        return (loss, outputs) if return_outputs else loss
+
+    def _divides_by_count(self) -> bool:
+        """Whether `training_step` is about to divide the loss by the batches in a step."""
+        scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        if scaled is None:
+            scaled = self.model_accepts_loss_kwargs or self.compute_loss_func
+        return not scaled
 
     def _fit(self, loader: Loader) -> None:
         require(
@@ -145,15 +179,16 @@ class Trainer(transformers.Trainer):
                 "cannot resume: this checkpoint has no tokenreel state, so the data would start "
                 f"again. To go on, first call loader.seek(step={self.state.global_step})."
             )
-        check_accumulation(self.loader, self._count_asked, "gradient_accumulation_steps")
+        self._accumulation.check(self.loader)
         self._shape = isolate(self.loader, [self.model])
-        if self.loader.settings.document_mask:
+        gives_logits = hasattr(self.model, "generate")
+        if self.loader.settings.document_mask and gives_logits and self.checks_isolation:
             check_isolated(self.model_wrapped, self._shape, self.args.device)
 
     def _begin_epoch(self) -> None:
         """Trainer counts batches from an epoch's start, so each new count begins an epoch."""
         self._epoch_batches = 0
-        self.args.gradient_accumulation_steps = self.loader.micro_batches
+        self._accumulation.set(self.loader.micro_batches)
         require(
             self._count_holds(),
             f"a step has {self.loader.micro_batches} batches on each rank, more than Trainer "
@@ -170,16 +205,9 @@ class Trainer(transformers.Trainer):
         state = self._unlearnt.state(self.state.global_step)
         if state != self.loader.state_dict():
             self.loader.load_state_dict(state)
-        self._unlearnt.forget()
 
     def _prepared(self, batch: Batch) -> Batch:
         return durable(self._shape(batch), self.args.device)
-
-    def _divisor(self, value: float) -> torch.Tensor:
-        """As `num_items_in_batch`. DataParallel gives a row to each GPU, and takes their mean."""
-        divisor = torch.tensor(float(value), device=self.args.device)
-        gpus = self.args.n_gpu
-        return (divisor / gpus).expand(gpus, 1) if gpus > 1 else divisor
 
 
 class _Steps:
@@ -187,7 +215,7 @@ class _Steps:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Step]:
-        return self._loader.steps()
+        return training_steps(self._loader)
 
 
 class _HeldOut:

@@ -83,7 +83,10 @@ def run_settings(**defaults: Any) -> _Decorator:
             for name, parse in (("sources", parse_sources), ("weights", parse_weights)):
                 if name in flags:
                     flags[name] = parse(flags[name])
-            command(settings=defaults | read_settings(settings) | flags, **arguments)
+            merged = defaults | read_settings(settings) | flags
+            if settings and "split" in flags:
+                _warn_of_training_mix(merged, flags)
+            command(settings=merged, **arguments)
 
         for name, setting in reversed(flagged.items()):
             _flag(name, setting, defaults.get(name))(run)
@@ -129,3 +132,10 @@ def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) < len(pairs):
         raise UsageError(f"--{flag} has one name twice. Write each as NAME=..., with its own name.")
     return dict(pairs)
+
+
+def _warn_of_training_mix(merged: dict[str, Any], flags: dict[str, Any]) -> None:
+    from tokenreel.stream.plan.rules import make_settings
+    from tokenreel.trainer.summary import warn_of_training_mix
+
+    warn_of_training_mix(make_settings(merged, {}), flags)
