@@ -24,8 +24,9 @@ test-install: .venv/installed  ## a wheel, a git URL, and the oldest supported l
 test-frameworks: .venv-frameworks/installed  ## the adapters, and the old tokenizers
 	$(FRAMEWORKS) tests/adapters tests/builder/test_tokenizers.py
 
+# The newer huggingface_hub registers a pytest plugin that the older one does not have.
 test-floors: .venv-frameworks/floors/installed  ## the oldest frameworks and gRPC
-	PYTHONPATH=$(CURDIR)/.venv-frameworks/floors $(FRAMEWORKS) \
+	PYTHONPATH=$(CURDIR)/.venv-frameworks/floors $(FRAMEWORKS) -p no:huggingface_hub \
 		tests/adapters/test_{transformers,accelerate,lightning,jax}.py -k "not latest" \
 		tests/dataserver/test_{service,versions}.py tests/trainer/test_remote.py
 

@@ -181,7 +181,7 @@ def test_mask_repeats_is_refused_by_an_old_server_and_an_old_client(read):
     assert UPGRADE.format("mask_repeats", side="server") in refusal
     for server in (None, *SIDES):
         refusal = read("old", server, "old", state=masked["state"])["error"]
-        assert "format 2" in refusal
+        assert "the state has format version 2" in refusal
 
 
 def test_steps_need_a_new_server_only_where_it_must_count(datasets, servers):
