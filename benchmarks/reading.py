@@ -13,7 +13,7 @@ import tokenreel
 from benchmarks.environments import python_of
 from benchmarks.measure import Bench, compare, serving
 from tests.compat.installed import environment_of
-from tokenreel.store.mappings import cached_mapping
+from tokenreel.store.ranges.local import release_files
 
 SEQ_LEN = 2048
 _SECONDS = 1.5
@@ -115,5 +115,5 @@ def write_flat(dataset: Path) -> Path:
     with flat.open("wb") as file:
         for source in opened.info.sources:
             file.writelines(opened.documents(source))
-    cached_mapping.cache_clear()  # or the shards could not be evicted from memory
+    release_files()  # or the shards could not be evicted from memory
     return flat

@@ -8,6 +8,7 @@ from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.reuse import compare
 from tokenreel.builder.vocabulary import find_vocabulary
 from tokenreel.errors import MismatchError
+from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.values import digest
 from tokenreel.wording import listed
@@ -15,7 +16,8 @@ from tokenreel.wording import listed
 
 def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:
     """Check the recipe's hash and its tokenizer's, and read the inputs again to check theirs."""
-    manifest, build = snapshot.manifest, snapshot.manifest.builds[-1]
+    manifest = read_head(snapshot.root).manifest
+    build = manifest.builds[-1]
     recorded, given = build.recipe, recipe.canonical()
     if digest(recorded) != build.recipe_sha256:
         differences = ["the recipe in its manifest does not match its own hash"]

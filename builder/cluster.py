@@ -1,6 +1,5 @@
 """Runs a build's units on a Dask cluster. Workers write the shards; only counts come back."""
 
-import re
 import socket
 import tempfile
 import time
@@ -10,32 +9,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenreel.builder.encode import Outcome, Task, encode_unit
-from tokenreel.errors import BuildError, MismatchError, TokenreelError, UnavailableError, UsageError
-from tokenreel.extras import needs
+from tokenreel.errors import BuildError, MismatchError, TokenreelError
+from tokenreel.scheduler import connect
 
-_CONNECT_SECONDS, _RECOUNT_SECONDS = 20, 1
+_RECOUNT_SECONDS = 1
 
 
 class Cluster:
     """Stands in for a `Pool`. Dask runs a task again if its worker dies."""
 
     def __init__(self, address: str, note: Callable[[str], None]) -> None:
-        if not re.fullmatch(r"((tcp|tls)://)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", address):
-            raise UsageError(f"{address!r} is not a scheduler's address. Write tcp://HOST:PORT.")
-        with needs("dask"):
-            import distributed
+        self._client = connect(address)
         self._address, self._versions = address, _versions()
         self._threads, self._counted = 0, 0.0
-        try:
-            self._client = distributed.Client(
-                address, timeout=_CONNECT_SECONDS, set_as_default=False
-            )
-        except OSError:
-            raise UnavailableError(
-                f"no Dask scheduler answered at {address}. Start one with `dask scheduler`."
-            ) from None
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"cannot use the scheduler {address}: {error}") from None
         self._executor = self._client.get_executor(pure=False)
         try:
             if not (found := self._client.run(_versions, on_error="return")):

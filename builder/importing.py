@@ -31,6 +31,7 @@ from tokenreel.store.manifest import (
     TokenizerInfo,
 )
 from tokenreel.store.records import read_head, record_numbers
+from tokenreel.store.shard import KINDS
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.writer import Superseded, Writer, foreign_files, is_own, unit_stem
 from tokenreel.values import check_name, digest
@@ -94,7 +95,7 @@ def run_import(job: Import) -> list[str]:
             sources[job.source] = replace(source, splits=source.splits | {split: before + placed})
             recipe = {"import": [str(f.path) for f in found], "source": job.source, "split": split}
             build = Build(
-                id=digest([[build.id for build in manifest.builds], placed]),
+                id=digest([[build.id for build in manifest.builds], list(map(_pinned, placed))]),
                 inputs_sha256=digest([shard.files["tokens"] for shard in placed]),
                 recipe=recipe,
                 recipe_sha256=digest(recipe),
@@ -112,6 +113,11 @@ def run_import(job: Import) -> list[str]:
     return [f"{counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
 
 
+def _pinned(shard: Shard) -> Shard:
+    """Without its checksums, which take no part in any id."""
+    return replace(shard, files={kind: shard.files[kind] for kind in KINDS})
+
+
 def _existing(job: Import) -> tuple[int, Manifest | None]:
     """The last record's number, and the dataset to add to."""
     if job.out.exists() and not job.out.is_dir():
@@ -121,7 +127,7 @@ def _existing(job: Import) -> tuple[int, Manifest | None]:
         return max(numbers, default=-1), None
     if numbers and (head := read_head(job.out)).manifest.imported:
         try:
-            Snapshot(job.out, head)  # checks sizes
+            Snapshot.open(job.out).check_sizes()
         except DataError as error:
             moved = "If its files have moved, import them all again with --force."
             raise DataError(str(error).replace(REPAIR, moved)) from None

@@ -22,7 +22,8 @@ from tokenreel.errors import (
     TokenreelError,
     UsageError,
 )
-from tokenreel.store.files import cache_home, replacing
+from tokenreel.store.cached import cache_home
+from tokenreel.store.files import replacing
 from tokenreel.values import Value, check_name, digest
 from tokenreel.wire.logs import event, log
 from tokenreel.wording import printable, suggest

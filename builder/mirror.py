@@ -10,12 +10,12 @@ from pathlib import Path
 from tokenreel.errors import DataError, MismatchError, TokenreelError
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File, Manifest
+from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import read_head
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import Folder, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
-from tokenreel.store.tracked import FilePolicy
 from tokenreel.wording import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took

@@ -59,6 +59,6 @@ def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
     keys = ("records", "written", *_SKIPS, *_REMARKS)
     counts = {
         name: {key: source.counts.get(key, 0) for key in keys}
-        for name, source in sorted(snapshot.manifest.sources.items())
+        for name, source in sorted(snapshot.header.sources.items())
     }
     return Report(str(snapshot.root), cached, info, counts, warnings)

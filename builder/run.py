@@ -174,7 +174,7 @@ class _Run:
             self._force = False  # that was the rebuild
         if self._force:
             return head.number, None
-        Snapshot(self._root, head, self._mirror.policy)  # checks sizes
+        Snapshot.open(self._root, self._mirror.policy).check_sizes()
         return head.number, manifest
 
     def _refuse_unless_forced(self, problem: str) -> None:

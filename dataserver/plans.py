@@ -1,5 +1,7 @@
 """The plans that requests carry. A run's ranks all send one, which is read and bound once."""
 
+import asyncio
+import contextlib
 import functools
 import hashlib
 from typing import Any, NamedTuple
@@ -7,14 +9,17 @@ from typing import Any, NamedTuple
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
-from tokenreel.errors import UsageError
+from tokenreel.errors import TokenreelError, UsageError, require
 from tokenreel.memo import Memo
 from tokenreel.store.catalog import Catalog
 from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
+from tokenreel.stream.plan.sources import SourceRef
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import messages
+from tokenreel.wire.batches import SEND_PLAN
+from tokenreel.wire.guard import Call
 from tokenreel.wire.versions import understood
 
 # Each limit is some 150 MB at most: 75 small plans, or 12 with 100,000 quarantined documents.
@@ -22,6 +27,7 @@ _BOUND_ENTRIES = 1_500_000
 _MESSAGE_BYTES = 20 * 2**20
 _SMALL_PLAN_BYTES = 2**18  # what the smallest counts as
 _SHARED_ITEMS = 2**23
+_PATIENCE = 2  # seconds of waiting for a plan that another client is sending
 
 
 class StreamRequest(NamedTuple):
@@ -33,10 +39,17 @@ class StreamRequest(NamedTuple):
     @classmethod
     def parse(cls, data: bytes) -> "StreamRequest":
         envelope = _envelope().FromString(data)
-        plan = b"".join(envelope.plan)
+        plan = _interned(b"".join(envelope.plan))
         envelope.ClearField("plan")
         fields = pb.StreamBatchesRequest.FromString(envelope.SerializeToString())
         return cls(understood(fields, "server"), plan)
+
+
+class Received(NamedTuple):
+    """A plan, and its serialized message."""
+
+    plan: Plan
+    data: bytes
 
 
 class Plans:
@@ -44,22 +57,69 @@ class Plans:
 
     def __init__(self, catalog: Catalog) -> None:
         self.binder = Binder(catalog, _BOUND_ENTRIES, _SHARED_ITEMS)
-        self._read: Memo[Plan] = Memo(_MESSAGE_BYTES)
+        self._read: Memo[Received] = Memo(_MESSAGE_BYTES)
+        self._resolved: Memo[Received] = Memo(_MESSAGE_BYTES)
+        self._coming: dict[bytes, asyncio.Event] = {}
 
-    def read(self, data: bytes) -> Plan:
+    def read(self, data: bytes) -> Received:
         """The plan in a serialized message."""
         key = hashlib.sha256(data).digest()
-        return self._read.get(key, lambda: _parsed(data), lambda _: _SMALL_PLAN_BYTES + len(data))
+        return self._read.get(key, lambda: Received(_parsed(data), data), _weight)
 
-    def of(self, request: Any) -> Plan:
+    async def named(self, sha256: bytes, call: Call) -> Received:
+        """The plan with this hash. Of the ranks that want an unknown one, the first sends it."""
+        if coming := self._coming.get(sha256):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(coming.wait(), _PATIENCE)
+        if known := self._read.peek(sha256):
+            return known
+        coming = self._coming.setdefault(sha256, asyncio.Event())
+        try:
+            await call.write(SEND_PLAN)
+            data = getattr(await call.read(), "plan", b"")
+            require(
+                hashlib.sha256(data).digest() == sha256,
+                "the request after `send_plan` must have the `plan` that `plan_sha256` names.",
+            )
+            return await asyncio.to_thread(self.read, _interned(data))
+        finally:
+            self._coming.pop(sha256, None)
+            coming.set()
+
+    def of(self, request: Any) -> Received:
         """A request's plan, or that of a new run with its settings."""
         if hasattr(request, "settings") and not request.HasField("plan"):
-            settings = messages.read_settings(request.settings)
-            return resolve(self.binder.catalog, request.dataset, settings)
+            return self._new_run(request.dataset, request.settings)
         return self.read(request.plan.SerializeToString(deterministic=True))
 
     def bound(self, request: Any) -> BoundPlan:
-        return self.binder.bind(request.dataset, self.of(request))
+        return self.binder.bind(request.dataset, self.of(request).plan)
+
+    def _new_run(self, dataset: str, message: pb.Settings) -> Received:
+        """Every rank asks for this, and a long schedule takes a tenth of a second."""
+        catalog = self.binder.catalog
+        data = message.SerializeToString(deterministic=True)
+        versions = [catalog.open(dataset).version]
+        for spelled in message.sources.values():
+            with contextlib.suppress(TokenreelError):  # resolving says why, if it is needed
+                versions.append(catalog.open(SourceRef.parse(spelled).dataset or dataset).version)
+
+        def resolved() -> Received:
+            plan = resolve(catalog, dataset, messages.read_settings(message))
+            return Received(plan, messages.plan_message(plan).SerializeToString(deterministic=True))
+
+        key = dataset, hashlib.sha256(data).digest(), frozenset(versions)
+        return self._resolved.get(key, resolved, _weight)
+
+
+def _weight(received: Received) -> int:
+    return _SMALL_PLAN_BYTES + len(received.data)
+
+
+@functools.lru_cache(maxsize=2)
+def _interned(data: bytes) -> bytes:
+    """So that the ranks that start together hold one copy."""
+    return data
 
 
 def _parsed(data: bytes) -> Plan:

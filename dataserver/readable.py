@@ -10,7 +10,7 @@ from tokenreel.order.timeline import Cursor
 from tokenreel.store.tokenizer import load_tokenizer
 from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.resolve import resolve
-from tokenreel.stream.read.stream import Request, Waiting, stream
+from tokenreel.stream.read.stream import ONE_STEP, Request, Waiting, stream
 from tokenreel.stream.select.share import Share
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import messages
@@ -34,7 +34,7 @@ def get_batch(plans: Plans, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
     )
     plan = resolve(catalog, request.dataset, settings)
     wanted = Request(request.dataset, plan, cursor, share)
-    block = next(stream(plans.binder, wanted, lambda: 0), None)
+    block = next(stream(plans.binder, wanted, lambda: ONE_STEP), None)
     if block is None:
         raise UsageError("the run has ended at this cursor. Use an earlier one.")
     if isinstance(block, Waiting):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tokenreel.errors import NotFoundError, UnavailableError, UsageError
 from tokenreel.store.manifest import File
+from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.cache import Cache, CachedFile
 from tokenreel.store.remote.places import mirror_records
-from tokenreel.store.tracked import FilePolicy
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.thrashing import thrashing
 from tokenreel.values import NAME, check_name

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenreel.errors import NotFoundError, UsageError
+from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import record_numbers
-from tokenreel.store.tracked import FilePolicy
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.values import NAME, check_name
 from tokenreel.wording import suggest

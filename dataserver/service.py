@@ -1,52 +1,40 @@
 """The DataService handlers. They keep no state for a run, and read data off the event loop."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import itertools
 import logging
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prometheus_client.core import Metric
 
-from tokenreel.dataserver.plans import Plans, StreamRequest
+from tokenreel.dataserver.plans import Plans, Received, StreamRequest
 from tokenreel.dataserver.readable import answer, get_batch, start_of
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
-from tokenreel.dataserver.streams import Meter, Streams
-from tokenreel.errors import TokenreelError
+from tokenreel.dataserver.sending import Resources, Sender
+from tokenreel.dataserver.streams import Streams
+from tokenreel.errors import TokenreelError, require
 from tokenreel.store.catalog import Catalog
-from tokenreel.store.mappings import keep_freed_memory
+from tokenreel.store.ranges.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
 from tokenreel.stream.plan.features import needed_by
-from tokenreel.stream.plan.following import POLL_SECONDS
-from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting, stream
+from tokenreel.stream.read.stream import Request
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
-from tokenreel.wire.batches import encode_block
 from tokenreel.wire.guard import Call
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
 from tokenreel.wire.worker_stats import WorkerStats
 
-# A message has a large fixed cost, but each stream holds a few, so streams share a budget. The
-# usual size is for clients that have gRPC's default limit.
-_USUAL_BYTES = 2**20
-_LEAST_BYTES = 2**19
-_MOST_BYTES = 2**22
-_ALL_BYTES = 2**27
-# Threads mostly wait for the disk or for other processes. Starting a stream can take minutes of
-# indexing, so it has threads of its own and never holds up the streams that are under way.
-_READING_THREADS = 4
+# Starting a stream can take minutes of indexing, so it has threads of its own, and never holds up
+# the streams that are under way.
 _STARTING_THREADS = 64
-_REMINDER_SECONDS = 2.5
 
 
 class DataService:
@@ -62,9 +50,7 @@ class DataService:
         self._streams = Streams(max_streams)
         self._catalog = Catalog(root.locate, root.policy)
         self._plans = Plans(self._catalog)
-        self._reading: dict[str, ThreadPoolExecutor] = collections.defaultdict(
-            lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
-        )
+        self._resources = Resources(self._plans.binder, self._streams.__len__)
         self._loop: asyncio.AbstractEventLoop | None = None
         metrics.inherit(workers.left_behind().get("metrics", []))
 
@@ -127,62 +113,54 @@ class DataService:
         self, request: pb.ResolvePlanRequest, call: Call
     ) -> pb.ResolvePlanResponse:
         def reply() -> pb.ResolvePlanResponse:
-            plan = self._plans.of(request)
+            plan, data = self._plans.of(request)
             bound = self._plans.binder.bind(request.dataset, plan)
             if warning := self._root.warning(bound):
                 event("slow run", logging.WARNING, dataset=request.dataset, warning=warning)
-            if request.HasField("plan"):
-                message = messages.with_pins(request.plan, bound.plan.pins)
-            else:
-                message = messages.plan_message(plan)
-            return pb.ResolvePlanResponse(plan=message, warning=warning)
+            reply = pb.ResolvePlanResponse(warning=warning)
+            reply.plan.MergeFromString(data)
+            if request.HasField("plan") and plan.growing:
+                reply.plan.CopyFrom(messages.with_pins(request.plan, bound.plan.pins))
+            return reply
 
         return await asyncio.to_thread(reply)
 
     async def StreamBatches(self, request: StreamRequest, call: Call) -> None:
-        fields = request.fields
-        check_name(fields.dataset, "dataset")
+        check_name(request.fields.dataset, "dataset")
         with self._streams.slot():
-            plan = await asyncio.to_thread(self._plans.read, request.plan)
-            await call.open_reply(needed_by(plan))
-            cursor, share = start_of(fields, plan.settings.seed)
-            wanted = Request(fields.dataset, plan, cursor, share, _max_steps(fields))
-            items = stream(self._plans.binder, wanted, lambda: self._message_bytes(fields))
-            described = pb.Stream(
-                run=fields.run[:64],
-                dataset=fields.dataset,
-                split=plan.settings.split[:16],
-                peer=call.peer(),
-                cursor=messages.cursor_message(cursor),
-                **share._asdict(),
-            )
-            with self._streams.metering(described, request.plan) as meter:
-                await self._send(((item, encode_block(item)) for item in items), meter, call)
+            received = await asyncio.to_thread(self._plans.read, request.plan)
+            async with self._sender(request.fields, received, call) as sender:
+                await sender.push()
 
-    def _message_bytes(self, request: pb.StreamBatchesRequest) -> int:
-        fair = max(_ALL_BYTES // max(len(self._streams), 1), _LEAST_BYTES)
-        return min(request.message_bytes or _USUAL_BYTES, _MOST_BYTES, fair)
+    async def PullBatches(self, first: pb.PullBatchesRequest, call: Call) -> None:
+        check_name(first.stream.dataset, "dataset")
+        require(
+            first.plan_sha256 and not first.stream.HasField("plan"),
+            "the first request names its plan by `plan_sha256` alone. Or use StreamBatches.",
+        )
+        with self._streams.slot():
+            received = await self._plans.named(first.plan_sha256, call)
+            async with self._sender(first.stream, received, call) as sender:
+                await sender.pull(first.steps)
 
-    async def _send(
-        self, replies: Iterator[tuple[RowBlock | Waiting, bytes]], meter: Meter, call: Call
-    ) -> None:
-        loop = asyncio.get_running_loop()
-        threads = None  # those for starting
-        sent_at = 0.0
-        while True:
-            started = time.monotonic()
-            said = meter.stream.waiting
-            if (reply := await loop.run_in_executor(threads, next, replies, None)) is None:
-                return
-            item, message = reply
-            meter.sending(item, time.monotonic() - started)
-            waiting = meter.stream.waiting
-            if not waiting or waiting != said or started > sent_at + _REMINDER_SECONDS:
-                sent_at = started
-                await call.write(message)  # waits for a slow client, and holds up no other
-            threads = None if waiting else self._reading[meter.stream.dataset]
-            if waiting:
-                await asyncio.sleep(POLL_SECONDS)
+    @contextlib.asynccontextmanager
+    async def _sender(
+        self, fields: pb.StreamBatchesRequest, received: Received, call: Call
+    ) -> AsyncIterator[Sender]:
+        plan = received.plan
+        await call.open_reply(needed_by(plan))
+        cursor, share = start_of(fields, plan.settings.seed)
+        wanted = Request(fields.dataset, plan, cursor, share, _max_steps(fields))
+        described = pb.Stream(
+            run=fields.run[:64],
+            dataset=fields.dataset,
+            split=plan.settings.split[:16],
+            peer=call.peer(),
+            cursor=messages.cursor_message(cursor),
+            **share._asdict(),
+        )
+        with self._streams.metering(described, received.data) as meter:
+            yield Sender(self._resources, wanted, fields.message_bytes, meter, call)
 
     async def GetBatch(self, request: pb.GetBatchRequest, call: Call) -> pb.GetBatchResponse:
         return await asyncio.to_thread(get_batch, self._plans, request)

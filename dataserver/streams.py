@@ -4,16 +4,16 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from tokenreel.errors import Busy
+from tokenreel.order.timeline import Cursor
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Waiting
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event
-from tokenreel.wire.status import Busy
 
 _RATE_SECONDS = 30
 _LARGEST_PLAN = 2**21
@@ -31,6 +31,21 @@ _read_seconds = Histogram(
 )
 
 
+class Sent(NamedTuple):
+    """What is counted of a block."""
+
+    steps: range
+    following: Cursor
+    tokens: int
+    size: int
+
+    @classmethod
+    def of(cls, block: RowBlock) -> "Sent":
+        first, cursors, rows = block.steps
+        ids = block.tokens.ids
+        return cls(range(first, first + len(rows)), cursors[-1], len(ids), ids.nbytes)
+
+
 class Meter:
     """One stream's position and rate."""
 
@@ -41,22 +56,18 @@ class Meter:
         self._opened = self._last = time.monotonic()
         self._recent = 0.0  # tokens, each fading with its age
 
-    def sending(self, block: RowBlock | Waiting, seconds: float) -> None:
+    def sending(self, sent: Sent, seconds: float) -> None:
         stream = self.stream
-        if isinstance(block, Waiting):
-            stream.waiting = block.reason
-            return
         now = time.monotonic()
-        ids = block.tokens.ids
-        self._recent = self._faded(now) + len(ids)
+        self._recent = self._faded(now) + sent.tokens
         self._last = now
-        self.tokens += len(ids)
+        self.tokens += sent.tokens
         stream.waiting = ""
-        stream.steps_per_message = len(block.steps.rows)
-        stream.step = block.steps.first + stream.steps_per_message
-        _, stream.cursor.epoch, stream.cursor.offset = block.steps.cursors[-1]
-        _tokens.labels(stream.dataset).inc(len(ids))
-        _bytes.labels(stream.dataset).inc(ids.nbytes)
+        stream.steps_per_message = len(sent.steps)
+        stream.step = sent.steps.stop
+        _, stream.cursor.epoch, stream.cursor.offset = sent.following
+        _tokens.labels(stream.dataset).inc(sent.tokens)
+        _bytes.labels(stream.dataset).inc(sent.size)
         _read_seconds.observe(seconds)
 
     def described(self) -> bytes:

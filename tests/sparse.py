@@ -5,13 +5,13 @@ import json
 
 import numpy as np
 
-from tests.support import build, write_jsonl
+from tests.support import build, drop_checksums, unchecked_record, write_jsonl
 
 
 def sparse_dataset(out, shards, tokens):
     """Each shard has `tokens` tokens in two documents, and is `out/tokensNUMBER`."""
     build(write_jsonl(out.parent / "a.jsonl", ["a"]), out, progress=False)
-    [record] = (out / "manifest").iterdir()
+    record = unchecked_record(drop_checksums(out))
     manifest = json.loads(record.read_text())
     splits = manifest["sources"]["default"]["splits"]
     ends = np.array([min(2**32, tokens) - 1, tokens], "<i8")

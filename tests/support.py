@@ -1,5 +1,6 @@
 """Small corpora, and real processes to run tokenreel in."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tokenreel
-from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.records import read_head
 
 PROJECT = Path(__file__).parents[1]
 TOKENREEL = [sys.executable, "-m", "tokenreel"]
@@ -68,8 +69,32 @@ def shards_of(path):
             ]
             for shard in source.splits["train"]
         ]
-        for name, source in Snapshot.open(path).manifest.sources.items()
+        for name, source in read_head(path).manifest.sources.items()
     }
+
+
+def unchecked_record(dataset):
+    """A finished dataset's one record, with its check removed so that it can be edited."""
+    [record] = dataset.glob("manifest/*.json")
+    record.with_suffix(".xxh3").unlink(missing_ok=True)
+    return record
+
+
+@contextlib.contextmanager
+def editing_manifest(dataset):
+    record = unchecked_record(dataset)
+    manifest = json.loads(record.read_text())
+    yield manifest
+    record.write_text(json.dumps(manifest))
+
+
+def drop_checksums(dataset):
+    """Leave a dataset as release 0.1 would have built it."""
+    with editing_manifest(dataset) as manifest:
+        for source in manifest["sources"].values():
+            for shard in itertools.chain(*source["splits"].values()):
+                (dataset / shard["files"].pop("checksums")["path"]).unlink()
+    return dataset
 
 
 def content(dataset):

@@ -1,5 +1,7 @@
 """How a block of rows becomes batches."""
 
+from typing import Any
+
 import numpy as np
 
 from tokenreel.arrays import Ints, starts_of
@@ -12,9 +14,12 @@ from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.devices import Device
 from tokenreel.trainer.pace import Pace
 
+# Widened, tokens take up to 24 times the room. A larger step is widened a micro-batch at a time.
+_MOST_MADE_AHEAD = 2**21  # bytes
+
 
 class Batches:
-    """The batches of one block, laid out and ready to be made one at a time."""
+    """The batches of one block, ready to be handed over one at a time."""
 
     def __init__(self, block: RowBlock, ordering: Ordering, pace: Pace, device: Device) -> None:
         steps, rows, tokens, pins = block
@@ -24,7 +29,6 @@ class Batches:
         self.cursors = steps.cursors  # (steps + 1,)
         self.per_step = pace.micro_batches(batch_size)
         self.batch_rows = pace.batch_rows(batch_size)  # in a full batch
-        self.nbytes = tokens.ids.nbytes
         self.pins = pins
         edges = _batch_edges(steps.rows, self.batch_rows, self.per_step)
         self._collator = Collator(block, edges, settings)
@@ -34,12 +38,18 @@ class Batches:
         self._row_edges = edges.tolist()
         self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
         self._single_documents = LAYOUTS[settings.layout].single_documents
+        self._segments = self._collator.segments
+        ahead = device.ahead(self._collator) if block.nbytes <= _MOST_MADE_AHEAD else []
+        self._made = {number: self._batch(number, inputs) for number, inputs in enumerate(ahead)}
 
     def make(self, step: int, place: int) -> Batch:
-        """One of a step's micro-batches."""
-        index = step - self.steps.start
-        number = index * self.per_step + place
-        batch = Batch(self._inputs(number))
+        """One of a step's micro-batches. Each call gives one of its own."""
+        number = (step - self.steps.start) * self.per_step + place
+        return self._made.pop(number, None) or self._batch(number, self._inputs(number))
+
+    def _batch(self, number: int, inputs: dict[str, Any]) -> Batch:
+        index, place = divmod(number, self.per_step)
+        batch = Batch(inputs)
         collator = self._collator
         rows = self._rows
         own = slice(self._row_edges[number], self._row_edges[number + 1])
@@ -49,7 +59,7 @@ class Batches:
         quarantined = stretches_in(self._tokens.quarantined, low, high)
         filler = low == high
         batch.__dict__ = {  # one assignment is quicker than nine
-            "step": step,
+            "step": self.steps.start + index,
             "cursor": self.cursors[index],
             "ends_step": place + 1 == self.per_step,
             "loss_tokens": collator.loss_tokens[number],
@@ -57,7 +67,7 @@ class Batches:
             "row_ids": np.array([-1]) if filler else rows.ids[own],
             "lengths": np.array([0]) if filler else lengths,
             "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
-            "_segments": collator.masks[number].segments,
+            "_segments": self._segments[number],
         }
         if self._single_documents:
             batch.documents = np.array([-1]) if filler else rows.documents[own]

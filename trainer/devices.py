@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 from tokenreel.stream.read.collate import Collator
-from tokenreel.stream.read.widen import widen
+from tokenreel.stream.read.widen import widen, widen_all
 
 MakeInputs = Callable[[int], dict[str, Any]]  # of a block's batch, by its number
 
@@ -20,7 +20,10 @@ class Device(Protocol):
         """The torch device, or None for numpy."""
 
     def stage(self, collator: Collator) -> MakeInputs:
-        """Runs on the reading thread. What it gives runs on the training thread."""
+        """Runs ahead, on another thread. What it gives runs on the training thread."""
+
+    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
+        """The inputs of every batch, or of none if only the training thread can make them."""
 
 
 class Widening(NamedTuple):
@@ -30,17 +33,18 @@ class Widening(NamedTuple):
     convert: Callable[[Any], Any] | None = None
 
     def stage(self, collator: Collator) -> MakeInputs:
-        convert = self.convert
-        settings = collator.settings
+        return lambda number: self._converted(widen(collator.narrow(number), collator.settings))
 
-        def make(number: int) -> dict[str, Any]:
-            inputs = widen(collator.narrow(number), settings)
-            if convert:
-                for key, value in inputs.items():
-                    inputs[key] = value if type(value) is int else convert(value)
-            return inputs
+    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
+        if self.target is not None and self.target.type != "cpu":
+            return []
+        return list(map(self._converted, widen_all(collator)))
 
-        return make
+    def _converted(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if convert := self.convert:
+            for key, value in inputs.items():
+                inputs[key] = value if type(value) is int else convert(value)
+        return inputs
 
 
 def device_for(name: Any) -> Device:

@@ -76,6 +76,7 @@ class Loader:
         micro_batch_size: int | None = None,
         max_steps: int | None = None,
         device: Any = None,
+        prefetch_steps: int | None = None,
         timeout: float = 300,
         token: str | None = None,
         tls: Tls | None = None,
@@ -103,6 +104,7 @@ class Loader:
             "micro_batch_size": micro_batch_size,
             "max_steps": max_steps,
             "device": device,
+            "prefetch_steps": whole("prefetch_steps", prefetch_steps, 1),
             "timeout": timeout,
             "token": token,
             "tls": tls,
@@ -115,7 +117,7 @@ class Loader:
         except BaseException:
             backend.close()
             raise
-        prefetcher = Prefetcher(backend, pace, destination, timeout)
+        prefetcher = Prefetcher(backend, pace, destination, timeout, prefetch_steps)
         agreement = Agreement(ranks, timeout, own_pins=asked.allow_unfinished)
         self._delivery = Delivery(self._position, prefetcher, ranks, agreement)
         if state is not None:

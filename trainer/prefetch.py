@@ -6,6 +6,7 @@ import os
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.read.stream import Request
+from tokenreel.trainer.appetite import Appetite
 from tokenreel.trainer.backends.base import Backend
 from tokenreel.trainer.batches import Batches
 from tokenreel.trainer.devices import Device
@@ -18,11 +19,14 @@ from tokenreel.trainer.reading import Reading, Stale
 class Prefetcher:
     """All that a loader holds open. It does not refer to the loader, so a dropped one is closed."""
 
-    def __init__(self, backend: Backend, pace: Pace, device: Device, timeout: float) -> None:
+    def __init__(
+        self, backend: Backend, pace: Pace, device: Device, timeout: float, steps: int | None
+    ) -> None:
         self._backend = backend
         self.pace = pace  # after a change to this or `device`, call `discard`
         self.device = device
         self._timeout = timeout
+        self._steps = steps  # how many to hold, if not by the loop's pace
         self._process = os.getpid()
         self._closed = False
         self._reading: Reading | None = None
@@ -84,4 +88,4 @@ class Prefetcher:
         prepare = functools.partial(
             Batches, ordering=position.ordering, pace=self.pace, device=self.device
         )
-        return Reading(self._backend, request, prepare)
+        return Reading(self._backend, request, prepare, Appetite(self._steps))

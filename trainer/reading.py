@@ -1,4 +1,4 @@
-"""A thread that reads a stream a few blocks ahead, and makes each ready to hand over."""
+"""Two threads ahead of the training loop: one fetches blocks, and one makes them into batches."""
 
 import threading
 from collections import deque
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from tokenreel.errors import UnavailableError
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.trainer.appetite import Appetite
 from tokenreel.trainer.backends.base import Backend, Stop
 from tokenreel.trainer.batches import Batches
 
-_MOST_BLOCKS = 8
-_MOST_BYTES = 16 * 2**20
+_MOST_MADE = 2
 
 
 class Stale(Exception):
@@ -19,72 +19,129 @@ class Stale(Exception):
 
 
 class Reading:
-    """One stream, from one cursor on."""
+    """One stream, from one cursor on. It holds narrow tokens, and widens only the next few."""
 
     def __init__(
-        self, backend: Backend, request: Request, prepare: Callable[[RowBlock], Batches]
+        self,
+        backend: Backend,
+        request: Request,
+        prepare: Callable[[RowBlock], Batches],
+        appetite: Appetite,
     ) -> None:
         self._prepare = prepare
+        self._appetite = appetite
         self._stop = Stop()
-        self._ready: deque[Batches] = deque()
-        self._changed = threading.Condition()
+        self._fetched: deque[RowBlock | Exception | None] = deque()  # None ends the stream
+        self._made: deque[Batches] = deque()
+        self._held = 0  # steps that were fetched and are not yet taken
+        lock = threading.Lock()
+        self._may_fetch = threading.Condition(lock)
+        self._may_make = threading.Condition(lock)
+        self._may_take = threading.Condition(lock)
         self._asked = False
         self._ended = False
         self._error: Exception | None = None
         self._reason = ""  # why nothing comes, if that is known
-        items = backend.stream(request, self._stop)
-        self._thread = threading.Thread(
-            target=self._fill, args=(items,), name="tokenreel-prefetch", daemon=True
-        )
-        self._thread.start()
+        items = backend.stream(request, appetite.portion, self._stop)
+        self._threads = [
+            threading.Thread(target=self._fetch, args=(items,), name="tokenreel-prefetch"),
+            threading.Thread(target=self._make, name="tokenreel-collate"),
+        ]
+        for thread in self._threads:
+            thread.daemon = True  # so that even a stuck disk cannot hold up the exit
+            thread.start()
 
     def take(self, timeout: float) -> Batches | None:
-        """The next block's batches, or None at the end of the stream."""
-        with self._changed:
-            if self._error and not self._ready and self._asked:
+        """The next steps' batches, or None at the end of the stream."""
+        with self._may_take:
+            if self._error and not self._made and self._asked:
                 raise Stale
             self._asked = True
-            if not self._changed.wait_for(lambda: self._ready or self._ended, min(timeout, 1e6)):
+            if not self._may_take.wait_for(lambda: self._made or self._ended, min(timeout, 1e6)):
                 raise UnavailableError(
                     f"no batch came in {timeout:g} s: {self._reason or 'reading is slow'}. The "
                     "loader keeps its place: put that right and iterate again, or raise `timeout`."
                 )
-            if not self._ready and self._error:
-                raise self._error
-            self._changed.notify_all()
-            return self._ready.popleft() if self._ready else None
+            if not self._made:
+                if self._error:
+                    raise self._error
+                return None
+            batches = self._made.popleft()
+            self._held -= len(batches.steps)
+            self._appetite.took(len(batches.steps))
+            self._may_make.notify()
+            if self._appetite.has_room(self._held):
+                self._may_fetch.notify()
+            return batches
 
     def close(self) -> None:
         self._stop.set()
-        with self._changed:
-            self._changed.notify_all()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(1)  # it is a daemon, so even a stuck disk cannot hold up the exit
+        if threading.current_thread() in self._threads:  # the collector may run on those, too
+            threading.Thread(target=self._wake, daemon=True).start()
+            return
+        self._wake()
+        for thread in self._threads:
+            thread.join(1)
 
-    def _fill(self, items: Iterator[RowBlock | Waiting]) -> None:
-        error = None
+    def _wake(self) -> None:
+        with self._may_fetch:
+            self._may_fetch.notify()
+            self._may_make.notify()
+
+    def _fetch(self, items: Iterator[RowBlock | Waiting]) -> None:
+        end = None
         try:
             for item in items:
                 if isinstance(item, Waiting):
                     self._reason = item.reason
                 else:
-                    self._put(self._prepare(item))
+                    self._put_fetched(item)
                 if self._stop.is_set():
                     break
-        except Exception as raised:
-            error = raised
-        with self._changed:
-            self._ended = True
-            self._error = error
-            self._changed.notify_all()
+        except Exception as error:
+            end = error
+        with self._may_make:
+            self._fetched.append(end)
+            self._may_make.notify()
 
-    def _put(self, batches: Batches) -> None:
-        with self._changed:
+    def _put_fetched(self, block: RowBlock) -> None:
+        steps = len(block.steps.rows)
+        with self._may_fetch:
             self._reason = ""
-            self._ready.append(batches)
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._has_room() or self._stop.is_set())
+            self._fetched.append(block)
+            self._held += steps
+            self._appetite.saw(steps, block.nbytes)
+            self._may_make.notify()
+            self._may_fetch.wait_for(
+                lambda: self._appetite.has_room(self._held) or self._stop.is_set()
+            )
 
-    def _has_room(self) -> bool:
-        held = len(self._ready)
-        return not held or (held < _MOST_BLOCKS and held * self._ready[-1].nbytes < _MOST_BYTES)
+    def _make(self) -> None:
+        end = None
+        try:
+            while block := self._next_fetched():
+                for part in block.split(self._appetite.steps_to_make()):
+                    if not self._put_made(self._prepare(part)):
+                        return
+        except Exception as error:
+            end = error
+        with self._may_take:
+            self._ended = True
+            self._error = end
+            self._may_take.notify()
+
+    def _next_fetched(self) -> RowBlock | None:
+        with self._may_make:
+            self._may_make.wait_for(lambda: self._fetched or self._stop.is_set())
+            item = None if self._stop.is_set() else self._fetched.popleft()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def _put_made(self, batches: Batches) -> bool:
+        """False once it is closed."""
+        with self._may_make:
+            self._made.append(batches)
+            self._may_take.notify()
+            self._may_make.wait_for(lambda: len(self._made) < _MOST_MADE or self._stop.is_set())
+        return not self._stop.is_set()

@@ -58,6 +58,9 @@ class Staging(NamedTuple):
             packed.append(_Packed(data, places, batch.inputs.shape, padding is not None, longest))
         return lambda number: self._widen(packed[number], collator.settings)
 
+    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
+        return []  # the copy belongs on the training thread's stream
+
     def _pinned(self, size: int) -> torch.Tensor:
         """It is never written to again, and torch reuses it only after every copy is done."""
         if self.target.type != "cuda":

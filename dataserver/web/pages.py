@@ -13,6 +13,7 @@ from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
 from tokenreel.parsing import parse_mapping
+from tokenreel.store.array import TokenArray
 from tokenreel.store.origins import Wanted
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.inspect.documents import decoder, describe_documents, find_documents
@@ -84,7 +85,7 @@ class Pages:
     def documents(self, query: Query) -> dict[str, Any]:
         snapshot = self._catalog.open(query.get("dataset", ""))
         source, split = query.get("source", min(snapshot.info.sources)), query.get("split", "train")
-        array = snapshot.split(source, split).array
+        array = TokenArray.of(snapshot.split(source, split))
         first, whole = _number(query, "first"), "whole" in query
         numbers = list(range(first, array.documents)[: 1 if whole else _DOCUMENTS])
         if "id" in query:
@@ -137,7 +138,7 @@ class Pages:
         if not query["settings"]:
             if not (plan := self._live()[1].get(query.get("run", ""))):
                 raise NotFoundError("that run is no longer connected. Paste its saved state here.")
-            return self._plans.read(plan)
+            return self._plans.read(plan).plan
         fields = parse_mapping(query["settings"], "the settings")
         if "plan" not in fields:
             return resolve(self._catalog, query["dataset"], make_settings(fields, {}))
@@ -145,8 +146,8 @@ class Pages:
 
 
 def _summary(snapshot: Snapshot) -> dict[str, Any]:
-    info, build = snapshot.info, snapshot.manifest.builds[-1]
-    arrays = {name: snapshot.split(name, "train").array for name in info.sources}
+    info, build = snapshot.info, snapshot.header.builds[-1]
+    arrays = {name: TokenArray.of(snapshot.split(name, "train")) for name in info.sources}
     budgets = {name: splits["train"] for name, splits in build.budgets.items() if "train" in splits}
     return {
         "info": info,

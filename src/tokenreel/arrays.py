@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+NONE: Ints = np.empty(0, np.int64)
+
 _Whole = TypeVar("_Whole", int, Ints)
 
 
@@ -57,6 +59,33 @@ def by_shard(starts: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
     """Group values by their shard: its number, their indexes, and their offsets in it."""
     for shard, where in groups(starts.searchsorted(values, "right") - 1):
         yield shard, where, values[where] - starts[shard]
+
+
+def bounded_parts(sizes: Ints, most: int) -> list[slice]:
+    """Consecutive items in parts, each of which passes `most` in total only by its last item.
+
+    >>> [(part.start, part.stop) for part in bounded_parts(np.array([3, 3, 9, 1]), most=5)]
+    [(0, 2), (2, 3), (3, 4)]
+    """
+    starts = starts_of(sizes)
+    if starts[-1] <= most:
+        return [slice(0, len(sizes))]
+    firsts = np.flatnonzero(np.diff(starts[:-1] // most, prepend=-1)).tolist()
+    return list(map(slice, firsts, [*firsts[1:], len(sizes)]))
+
+
+def joined(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> NDArray[np.uint8]:
+    """A copy of some stretches of `data`, end to end.
+
+    >>> joined(np.arange(9, dtype=np.uint8), np.array([6, 1]), np.array([1, 2])).tolist()
+    [6, 1, 2]
+    """
+    if (sizes == sizes[0]).all():
+        size = int(sizes[0])
+        windows: Any = np.ndarray((len(data) - size + 1, size), np.uint8, data, strides=(1, 1))
+        return np.reshape(windows[starts], -1)
+    stretches = map(slice, starts.tolist(), (starts + sizes).tolist())
+    return np.frombuffer(bytearray().join(map(data.data.__getitem__, stretches)), np.uint8)
 
 
 def scatter(data: NDArray[Any], into: NDArray[Any], starts: Ints, lengths: Ints) -> None:

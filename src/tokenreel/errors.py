@@ -37,6 +37,10 @@ class UnavailableError(TokenreelError):
     """A server or a rank cannot be reached, or the rows asked for are not built yet."""
 
 
+class Busy(UnavailableError):
+    """The process has no room for more just now. This is no answer, so a client asks again."""
+
+
 ERRORS = {kind.__name__: kind for kind in TokenreelError.__subclasses__()}
 
 

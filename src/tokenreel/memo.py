@@ -56,6 +56,11 @@ class Memo(Generic[V]):
             self._keep(key, entry, value, weigh(value))
             return value
 
+    def peek(self, key: Hashable) -> V | None:
+        """A value, if it has been made. This waits for nothing."""
+        entry = self._entries.get(key)
+        return entry.value if entry else None
+
     def _keep(self, key: Hashable, entry: _Entry[V], value: V, weight: int) -> None:
         with self._lock:
             self._drop(key)

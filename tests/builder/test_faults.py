@@ -26,6 +26,7 @@ from tests.support import (
     wait_until,
     write_jsonl,
 )
+from tokenreel.store.records import read_head
 from tokenreel.store.verify import verify
 
 QUIET = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -58,7 +59,8 @@ def check_and_finish(clean, out):
     committed = {}
     if tokens_in(out):
         committed = {
-            out / f.path: (out / f.path).stat().st_ino for f in verify(out).manifest.files()
+            out / f.path: (out / f.path).stat().st_ino
+            for f in read_head(verify(out).root).manifest.files()
         }
         for source in "ab":
             texts = texts_of(out, source)

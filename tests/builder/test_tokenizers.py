@@ -7,7 +7,14 @@ import pytest
 import tokenizers
 
 import tokenreel
-from tests.support import PROJECT, build, make_texts, run, write_jsonl
+from tests.support import (
+    PROJECT,
+    build,
+    make_texts,
+    run,
+    unchecked_record,
+    write_jsonl,
+)
 from tokenreel import MismatchError, NotFoundError, UsageError
 
 TEXTS = [*make_texts(80), "before <|endoftext|> after", "emoji 😀\r\nand\ttabs  "]
@@ -153,7 +160,7 @@ def test_a_build_is_never_continued_with_another_library_version(tmp_path):
     options = {"eos": "</s>", "tokenizer": word_tokenizer(tmp_path / "words")}
     path = write_jsonl(tmp_path / "a.jsonl", ["a b", "c"])
     build(path, tmp_path / "out", tokens=1, **options)
-    [record] = (tmp_path / "out" / "manifest").iterdir()
+    record = unchecked_record(tmp_path / "out")
     record.write_text(record.read_text().replace(tokenizers.__version__ + '"', '0.1"'))
     assert build(path, tmp_path / "out", tokens=1, **options).cached
     with pytest.raises(MismatchError, match=r"tokenized by tokenizers 0\.1 and this is"):

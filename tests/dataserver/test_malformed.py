@@ -16,7 +16,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenreel
-from tests.support import EOS, Service, build, make_texts, plainly, write_jsonl
+from tests.support import (
+    EOS,
+    Service,
+    build,
+    make_texts,
+    plainly,
+    unchecked_record,
+    write_jsonl,
+)
 from tokenreel import Loader, TokenreelError
 from tokenreel.store.verify import verify
 from tokenreel.v1 import builder_pb2 as builder_pb
@@ -215,7 +223,7 @@ def use_in_every_way(small, change, other_data=False):
     """It is refused, or reads as it did. With `other_data`, it may be a sound but other dataset."""
     shutil.rmtree(small / "copy", ignore_errors=True)
     copy = shutil.copytree(small / "original", small / "copy")
-    [record] = (copy / "manifest").iterdir()
+    record = unchecked_record(copy)
     manifest = json.loads(record.read_text())
     change(copy, manifest)
     record.write_text(json.dumps(manifest))

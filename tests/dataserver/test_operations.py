@@ -13,7 +13,18 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tokenreel
-from tests.support import BIG, Service, build, children, marks, run, wait_until, write_jsonl
+from tests.support import (
+    BIG,
+    Service,
+    build,
+    children,
+    drop_checksums,
+    marks,
+    run,
+    unchecked_record,
+    wait_until,
+    write_jsonl,
+)
 from tokenreel import DataError, Loader
 from tokenreel.store import mappings
 
@@ -168,7 +179,7 @@ def test_the_builders_metrics_show_its_progress(tmp_path):
 def test_20000_shards_with_1024_file_descriptors(tmp_path):
     out = tmp_path / "root" / "many"
     build(write_jsonl(tmp_path / "a.jsonl", ["abc"]), out)
-    [record] = (out / "manifest").iterdir()
+    record = unchecked_record(drop_checksums(out))
     manifest = json.loads(record.read_text())
     [shard] = shards = manifest["sources"]["default"]["splits"]["train"]
     shards.clear()

@@ -11,7 +11,7 @@ from tokenreel.dataserver.plans import Plans, StreamRequest
 from tokenreel.memo import Memo
 from tokenreel.store.catalog import Catalog
 from tokenreel.stream.plan.state import read_state
-from tokenreel.stream.read.stream import Request, stream
+from tokenreel.stream.read.stream import ONE_STEP, Request, stream
 from tokenreel.stream.select import steps
 from tokenreel.stream.select.share import Share
 from tokenreel.v1 import data_pb2 as pb
@@ -32,7 +32,7 @@ def test_streams_and_questions_share_one_binding(mix):
     assert plans.read(data) is plans.read(data)
     question = pb.ExplainStepRequest(dataset=str(mix), plan=request.plan)
     by_settings = pb.ExplainStepRequest(dataset=str(mix), settings=request.plan.settings)
-    bound = plans.binder.bind(str(mix), plans.read(data))
+    bound = plans.binder.bind(str(mix), plans.read(data).plan)
     assert plans.bound(question) is plans.bound(by_settings) is bound
 
 
@@ -66,7 +66,7 @@ def test_a_refused_plan_takes_no_room(mix):
 
 def test_ranks_share_the_sorting_of_a_group(mix, monkeypatch):
     plans, sorted_rows, rows_at = Plans(Catalog()), [], steps.rows_at
-    plan = plans.of(request_for(mix, layout="documents", bucket_steps=4))
+    plan = plans.of(request_for(mix, layout="documents", bucket_steps=4)).plan
 
     def counting(bound, seed, positions):
         sorted_rows.extend([len(positions)] * (len(positions) == 4 * 8))
@@ -75,7 +75,7 @@ def test_ranks_share_the_sorting_of_a_group(mix, monkeypatch):
     monkeypatch.setattr(steps, "rows_at", counting)
     for rank in range(8):
         request = Request(str(mix), plan, Cursor(0, 0, 0), Share(rank, 8), max_steps=12)
-        assert len(list(stream(plans.binder, request, lambda: 0))) == 12
+        assert len(list(stream(plans.binder, request, lambda: ONE_STEP))) == 12
     assert sorted_rows == [32] * 3
 
 

@@ -52,8 +52,11 @@ def messages_in(message):
 def test_a_server_refuses_an_unknown_field_at_any_depth_of_any_request(server, plan, method):
     kind, names = GetMessageClass(method.input_type), method.input_type.fields_by_name
     bases = [{key: value} for key, value in (("plan", plan), ("settings", plan.settings))]
+    bases = bases if "dataset" in names else []
     for basis in [basis for basis in bases if basis.keys() <= set(names)] or [{}]:
         fields = basis | {"dataset": "mix"} if "dataset" in names else {}
+        if "stream" in names:
+            fields = {"stream": {"dataset": "mix", "cursor": {"seed": 1}}}
         for place in range(len(list(messages_in(kind(**fields))))):
             request = kind(**fields)
             part = list(messages_in(request))[place]
@@ -80,9 +83,9 @@ def later_server(server, rpc, change=lambda reply: None, metadata=(), hint=b""):
             [method] = (m for m in METHODS if path_of(m) == details.method)
             kind = GetMessageClass(method.output_type)
 
-            def forward(request, context):
+            def forward(requests, context):
                 context.send_initial_metadata(metadata if method.name == rpc else ())
-                call = channel.unary_stream(details.method)(request + hint)
+                call = channel.stream_stream(details.method)(sent + hint for sent in requests)
                 context.add_callback(call.cancel)
                 with contextlib.suppress(grpc.RpcError):
                     for reply in map(kind.FromString, call):
@@ -90,7 +93,7 @@ def later_server(server, rpc, change=lambda reply: None, metadata=(), hint=b""):
                             change(reply)
                         yield reply.SerializeToString()
 
-            return grpc.unary_stream_rpc_method_handler(forward)
+            return grpc.stream_stream_rpc_method_handler(forward)
 
     with connect(server) as channel:
         proxy = grpc.server(ThreadPoolExecutor(4), [Proxy()])
@@ -111,7 +114,7 @@ def use(address):
 @pytest.mark.parametrize(
     ("rpc", "part"),
     [
-        ("StreamBatches", lambda reply: reply),
+        ("PullBatches", lambda reply: reply),
         ("ResolvePlan", lambda reply: reply.plan),
         ("ResolvePlan", lambda reply: reply.plan.settings),
         ("ResolvePlan", lambda reply: reply.plan.pins[0]),
@@ -129,7 +132,7 @@ def test_a_client_refuses_an_unknown_column_or_part_of_a_plan_but_not_a_hint(ser
         assert use(address) == use(server)
 
 
-@pytest.mark.parametrize("rpc", ["ResolvePlan", "StreamBatches", "ListRows", "ExplainStep"])
+@pytest.mark.parametrize("rpc", ["ResolvePlan", "PullBatches", "ListRows", "ExplainStep"])
 def test_a_client_names_the_feature_that_it_lacks(server, rpc):
     with (
         later_server(server, rpc, metadata=[("tokenreel-needs", "time_travel")]) as address,
@@ -139,7 +142,7 @@ def test_a_client_names_the_feature_that_it_lacks(server, rpc):
 
 
 def test_a_loader_passes_over_a_replica_that_it_cannot_read(server, caplog):
-    with later_server(server, "StreamBatches", lambda r: r.MergeFromString(FIELD_99)) as address:
+    with later_server(server, "PullBatches", lambda r: r.MergeFromString(FIELD_99)) as address:
         assert use([address, server]) == use(server)
     assert f"passing over {address}" in caplog.text
 

@@ -119,7 +119,7 @@ def test_a_killed_push_shows_nothing_and_carries_on(s3, mix, tmp_path):
     stall.set()
     assert "no manifest" in run("pull", f"{s3.top}/mix", tmp_path / "copy", ok=False).stderr
 
-    files = len(content(mix)) - 1
+    files = len(content(mix)) - 2  # all but the record and its check
     s3.fault, s3.seen = unreliable(), []
     copied = int(run("push", mix, f"{s3.top}/mix").stdout.split(": ")[1].split()[0])
     assert 0 < copied <= files - 15

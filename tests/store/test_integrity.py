@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tokenreel
-from tests.support import run
+from tests.support import drop_checksums, run, unchecked_record
 from tokenreel import DataError, MismatchError, NotFoundError
 
 
@@ -15,17 +15,12 @@ def copy(mix, tmp_path):
     return shutil.copytree(mix, tmp_path / "copy")
 
 
-def record(dataset):
-    [path] = (dataset / "manifest").iterdir()
-    return path
-
-
 def test_info_and_the_fingerprint_follow_the_format_document(mix):
     def sha256(text):
         return hashlib.sha256(text.encode()).hexdigest()
 
     manifest, info = (
-        json.loads(record(mix).read_text()),
+        json.loads(max(mix.glob("manifest/*.json")).read_text()),
         json.loads(run("info", mix, "--json").stdout),
     )
     chains = []
@@ -45,7 +40,7 @@ def test_info_and_the_fingerprint_follow_the_format_document(mix):
     assert "is intact" in run("verify", mix).stdout
 
 
-@pytest.mark.parametrize("kind", ["tokens", "ends", "origins"])
+@pytest.mark.parametrize("kind", ["tokens", "ends", "origins", "checksums"])
 def test_opening_checks_sizes(copy, kind):
     path = max(copy.glob(f"shards/code/*.{kind}"))
     path.write_bytes(path.read_bytes()[:-2])
@@ -61,6 +56,7 @@ def test_verify_names_every_file_with_a_flipped_bit(copy):
         "shards/*/*.tokens",
         "shards/*/*.ends",
         "shards/*/*.origins",
+        "shards/*/*.checksums",
         "shards/*/*.receipt",
         "*.json",
     )
@@ -79,9 +75,8 @@ def test_verify_checks_the_index_even_when_its_hash_is_right(copy, shift, messag
     before, ends = hashlib.sha256(path.read_bytes()).hexdigest(), np.fromfile(path, "<i8")
     ends[0] += shift
     ends.tofile(path)
-    record(copy).write_text(
-        record(copy).read_text().replace(before, hashlib.sha256(ends).hexdigest())
-    )
+    record = unchecked_record(drop_checksums(copy))
+    record.write_text(record.read_text().replace(before, hashlib.sha256(ends).hexdigest()))
     said = run("verify", copy, ok=False).stderr
     assert path.name in said
     assert message in said
@@ -97,7 +92,8 @@ def test_verify_checks_the_index_even_when_its_hash_is_right(copy, shift, messag
     ],
 )
 def test_a_damaged_or_newer_manifest_is_refused(copy, old, new, error, message):
-    record(copy).write_text(record(copy).read_text().replace(old, new))
+    record = unchecked_record(copy)
+    record.write_text(record.read_text().replace(old, new))
     with pytest.raises(error, match=message):
         tokenreel.open_dataset(copy)
 

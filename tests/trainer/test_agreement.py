@@ -57,7 +57,7 @@ def half_built(tmp_path):
     command = "build", "--recipe", tmp_path / "recipe.json", "--workers", "1", "--out", out
     with faulty(out, "freeze", "link:14", *command, stderr=subprocess.DEVNULL) as builder:
         assert os.WIFSTOPPED(os.waitpid(builder.pid, os.WUNTRACED)[1])
-        assert list(Snapshot.open(out).manifest.builds[-1].ends) == ["small"]
+        assert list(Snapshot.open(out).header.builds[-1].ends) == ["small"]
         yield out, builder
 
 

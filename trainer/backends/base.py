@@ -10,12 +10,9 @@ from tokenreel.errors import MismatchError
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.stream.read.stream import Portions, Request, Waiting
 from tokenreel.stream.settings import Settings
 from tokenreel.values import Value
-
-# Large, so that the reading thread seldom takes the interpreter from the training loop.
-BLOCK_BYTES = 2**22
 
 
 class Stop(threading.Event):
@@ -46,7 +43,10 @@ class Backend(Protocol):
     def resolve(self, basis: Settings | Plan) -> Plan:
         """A new plan, or an old one checked against the data and brought up to date."""
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]: ...
+    def stream(
+        self, request: Request, portions: Portions, stop: Stop
+    ) -> Iterator[RowBlock | Waiting]:
+        """Each block is read only when it is asked for."""
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None

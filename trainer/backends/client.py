@@ -1,28 +1,37 @@
 """Calls to one data server."""
 
 import contextlib
+import hashlib
 import itertools
-from collections.abc import Iterator, Sequence, Set
-from typing import Any
+import queue
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 import grpc
 
 from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting
-from tokenreel.trainer.backends.base import BLOCK_BYTES, Stop
+from tokenreel.stream.read.stream import Portions, Request, Waiting
+from tokenreel.trainer.backends.base import Stop
 from tokenreel.trainer.ranks.find import job_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import digest
 from tokenreel.wire import messages
-from tokenreel.wire.batches import decode_block
+from tokenreel.wire.batches import SEND_PLAN, decode_block
 from tokenreel.wire.replicas import Connection
 from tokenreel.wire.status import is_answer
 from tokenreel.wire.versions import Metadata, check_features, introduction, understood
 
-_STREAM = f"/{pb.DESCRIPTOR.services_by_name['DataService'].full_name}/StreamBatches"
+_SERVICE = pb.DESCRIPTOR.services_by_name["DataService"].full_name
+
+
+class Serialized(NamedTuple):
+    """A plan's bytes, which are the same on every rank."""
+
+    data: bytes
+    sha256: bytes
 
 
 class SentPlan:
@@ -35,15 +44,14 @@ class SentPlan:
         self.plan = plan
         self.message = messages.plan_message(plan)
         self.pins: Sequence[Pin] = ()  # of a growing plan, once a stream has told them
-        self._serialized: tuple[Sequence[Pin], bytes] | None = None
+        self._serialized: tuple[Sequence[Pin], Serialized] | None = None
 
-    def for_stream(self) -> bytes:
-        """As a request with no other field. Its bytes are the same on every rank."""
+    def for_stream(self) -> Serialized:
         pins = self.pins
         if not self._serialized or self._serialized[0] is not pins:
             message = messages.with_pins(self.message, pins) if pins else self.message
-            request = pb.StreamBatchesRequest(plan=message)
-            self._serialized = pins, request.SerializeToString(deterministic=True)
+            data = message.SerializeToString(deterministic=True)
+            self._serialized = pins, Serialized(data, hashlib.sha256(data).digest())
         return self._serialized[1]
 
 
@@ -70,26 +78,70 @@ class Client:
         request = pb.ListRowsRequest(**fields)
         return self._begun(self._stub.ListRows(request, metadata=self._metadata(needs)), needs)
 
-    def stream(self, request: Request, sent: SentPlan, stop: Stop) -> Iterator[RowBlock | Waiting]:
-        rest = pb.StreamBatchesRequest(
+    def stream(
+        self, request: Request, sent: SentPlan, portions: Portions, stop: Stop
+    ) -> Iterator[RowBlock | Waiting]:
+        fields = pb.StreamBatchesRequest(
             dataset=request.dataset,
             cursor=messages.cursor_message(request.cursor),
             max_steps=request.max_steps,
-            message_bytes=BLOCK_BYTES,
+            message_bytes=portions().size,
             run=digest([job_name(request.share), request.dataset, request.plan.key])[:8],
             **request.share._asdict(),
         )
-        needs = needed_by(request.plan)
-        start: Any = self._connection.channel.unary_stream(_STREAM)
-        call = start(sent.for_stream() + rest.SerializeToString(), metadata=self._metadata(needs))
+        for item in self._items(fields, sent.for_stream(), needed_by(request.plan), portions, stop):
+            if isinstance(item, RowBlock):
+                sent.pins = item.pins or sent.pins
+                yield item._replace(pins=sent.pins)  # a stream that was dropped may have told
+            else:
+                yield item
+
+    def _items(
+        self,
+        fields: pb.StreamBatchesRequest,
+        plan: Serialized,
+        needs: Set[str],
+        portions: Portions,
+        stop: Stop,
+    ) -> Iterator[RowBlock | Waiting]:
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+        def ask(**asked: Any) -> None:
+            requests.put(pb.PullBatchesRequest(**asked).SerializeToString())
+
+        channel: Any = self._connection.channel
+        pull = channel.stream_stream(f"/{_SERVICE}/PullBatches")
+        try:
+            ask(stream=fields, plan_sha256=plan.sha256)
+            with self._replies(pull, iter(requests.get, None), needs, stop) as replies:
+                for reply in replies:
+                    if reply == SEND_PLAN:
+                        ask(plan=plan.data)
+                        continue
+                    item = decode_block(reply)
+                    yield item
+                    if isinstance(item, RowBlock):
+                        ask(steps=portions().steps)
+            return
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+        finally:
+            requests.put(None)
+        # Release 0.1 sends without being asked.
+        fields.plan.MergeFromString(plan.data)
+        push = channel.unary_stream(f"/{_SERVICE}/StreamBatches")
+        with self._replies(push, fields.SerializeToString(), needs, stop) as replies:
+            yield from map(decode_block, replies)
+
+    @contextlib.contextmanager
+    def _replies(
+        self, start: Any, sent: object, needs: Set[str], stop: Stop
+    ) -> Iterator[Iterable[bytes]]:
+        call = start(sent, metadata=self._metadata(needs))
         stop.interrupt = call.cancel
         try:
-            for item in map(decode_block, () if stop.is_set() else self._begun(call, needs)):
-                if isinstance(item, RowBlock):
-                    sent.pins = item.pins or sent.pins
-                    yield item._replace(pins=sent.pins)  # a stream that was dropped may have told
-                else:
-                    yield item
+            yield () if stop.is_set() else self._begun(call, needs)
         finally:
             call.cancel()
 

@@ -14,9 +14,9 @@ from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting, stream
+from tokenreel.stream.read.stream import Portions, Request, Waiting, stream
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends.base import BLOCK_BYTES, Stop, same_tokenizer
+from tokenreel.trainer.backends.base import Stop, same_tokenizer
 from tokenreel.values import Value
 
 
@@ -49,8 +49,10 @@ class Embedded:
             return self._binder.bind(self.dataset, basis).plan
         return resolve(self._catalog, self.dataset, basis)
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]:
-        for item in stream(self._binder, request, lambda: BLOCK_BYTES):
+    def stream(
+        self, request: Request, portions: Portions, stop: Stop
+    ) -> Iterator[RowBlock | Waiting]:
+        for item in stream(self._binder, request, portions):
             yield item
             if isinstance(item, Waiting):
                 stop.wait(POLL_SECONDS)
@@ -64,4 +66,4 @@ class Embedded:
         return QUESTIONS[type(query)].answer(self._binder.bind(self.dataset, plan), query)
 
     def close(self) -> None:
-        """Mappings belong to the process, so there is nothing to release."""
+        """Open files belong to the process, so there is nothing to release."""

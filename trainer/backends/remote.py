@@ -16,7 +16,7 @@ from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Request, Waiting
+from tokenreel.stream.read.stream import Portions, Request, Waiting
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.backends.base import Stop, same_tokenizer
 from tokenreel.trainer.backends.client import Client, SentPlan
@@ -88,7 +88,9 @@ class Remote:
             return max(plans, key=lambda plan: (not plan.growing, _tokens(plan)))
         return self._replicas.ask(call, self._timeout)
 
-    def stream(self, request: Request, stop: Stop) -> Iterator[RowBlock | Waiting]:
+    def stream(
+        self, request: Request, portions: Portions, stop: Stop
+    ) -> Iterator[RowBlock | Waiting]:
         """Goes round the replicas for as long as it takes. The loader decides when to give up."""
         sent = self._sent(request.plan)
         wait = pauses()
@@ -99,7 +101,8 @@ class Remote:
             for replica in replicas:
                 served = time.monotonic()
                 try:
-                    for item in self._replicas.client(replica).stream(request, sent, stop):
+                    client = self._replicas.client(replica)
+                    for item in client.stream(request, sent, portions, stop):
                         while failures:
                             self._replicas.pass_over(failures.pop())
                         if isinstance(item, RowBlock):

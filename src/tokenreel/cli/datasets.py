@@ -84,7 +84,7 @@ def info(folder: Path, as_json: bool) -> None:
     from tokenreel.values import plain
 
     snapshot = Snapshot.open(folder)
-    held, manifest = snapshot.info, snapshot.manifest
+    held, manifest = snapshot.info, snapshot.header
     if as_json:
         counts = {name: source.counts for name, source in manifest.sources.items()}
         print(
@@ -97,7 +97,7 @@ def info(folder: Path, as_json: bool) -> None:
 def show_dataset(snapshot: "Snapshot") -> None:
     from tokenreel.wording import printable
 
-    held, made_by = snapshot.info, snapshot.manifest.tokenizer.library or "imported"
+    held, made_by = snapshot.info, snapshot.header.tokenizer.library or "imported"
     print(f"status       {held.status}{printable(f': {held.error}') if held.error else ''}")
     print(f"fingerprint  {held.fingerprint}")
     print(f"tokenizer    {printable(held.tokenizer) or 'unknown'} ({made_by})")
@@ -126,6 +126,7 @@ def show_dataset(snapshot: "Snapshot") -> None:
 def verify(folder: Path, recipe: Path | None) -> None:
     """Check every file's sha256 and every shard's index."""
     from tokenreel.store import verify as store
+    from tokenreel.store.records import read_head
 
     snapshot = store.verify(folder)
     if recipe:
@@ -134,7 +135,8 @@ def verify(folder: Path, recipe: Path | None) -> None:
             from tokenreel.builder.recipe import load_recipe
 
         attest(snapshot, *load_recipe((), recipe, {}))
-    files, status = sum(1 for _ in snapshot.manifest.files()), snapshot.manifest.status
+    files = sum(1 for _ in read_head(folder).manifest.files())
+    status = snapshot.header.status
     origin = f", and it came from {recipe}" if recipe else ""
     caveat = "" if status == "complete" else f" It is unfinished ({status})."
     print(f"{folder} is intact: {files:,} files match their hashes{origin}.{caveat}")

@@ -38,7 +38,9 @@ micro_batch_size = option(
     "--micro-batch-size", type=POSITIVE, help="Rows in a batch; by default, a rank's whole step."
 )
 
-scheduler = option("--scheduler", metavar="tcp://HOST:PORT", help="Tokenize on this Dask cluster.")
+scheduler = option(
+    "--scheduler", metavar="tcp://HOST:PORT", help="Do the work on this Dask cluster."
+)
 folder = click.argument("folder", metavar="DIR", type=PATH)
 as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
 server = option(

@@ -1,6 +1,8 @@
 """plan and train."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from click import FloatRange, argument, command, option
 from tokenreel.cli import options
 from tokenreel.cli.options import POSITIVE
 from tokenreel.cli.output import table
+from tokenreel.errors import require
 from tokenreel.extras import needs
 from tokenreel.stream.settings import Settings
 
@@ -20,6 +23,7 @@ from tokenreel.stream.settings import Settings
 @option("--world-size", type=POSITIVE, default=1, help="The number of ranks.")
 @options.micro_batch_size
 @option("--prepare", is_flag=True, help="Only make the layout's indexes.")
+@options.scheduler
 @options.as_json
 @options.state
 @options.run_settings()
@@ -31,6 +35,7 @@ def plan(
     world_size: int,
     micro_batch_size: int | None,
     prepare: bool,
+    scheduler: str | None,
     as_json: bool,
 ) -> None:
     """Forecast a run without reading its tokens."""
@@ -38,6 +43,8 @@ def plan(
     from tokenreel.stream.bound import Binder
     from tokenreel.stream.inspect.forecast import forecast
     from tokenreel.stream.plan.homes import resolve_again
+    from tokenreel.stream.plan.plan import Plan
+    from tokenreel.stream.plan.preparing import prepare_indexes
     from tokenreel.stream.plan.resolve import resolve
     from tokenreel.stream.plan.rules import make_settings
     from tokenreel.stream.plan.state import basis_for, read_state, restore_state
@@ -48,15 +55,27 @@ def plan(
     saved = find_state(state).state if state else None
     earlier = read_state(saved)[0] if saved else None
     basis = basis_for(make_settings(earlier.settings if earlier else None, settings), earlier)
+    require(prepare or not scheduler, "--scheduler is for --prepare. Give both, or neither.")
+
+    def prepare_for(run: Settings | Plan) -> None:
+        if prepare:
+            with _workers(scheduler) as submit:
+                prepare_indexes(catalog, dataset, run, submit)
+
+    def afresh(asked: Settings) -> Plan:
+        prepare_for(asked)
+        return resolve(catalog, dataset, asked)
+
     if isinstance(basis, Settings):
-        afresh = partial(resolve, catalog, dataset)
         beside = partial(catalog.beside, dataset)
         basis = resolve_again(basis, afresh, beside) if saved else afresh(basis)
+    else:
+        prepare_for(basis)
     if saved:
         basis = restore_state(saved, basis)[0]
     bound = Binder(catalog).bind(dataset, basis)
     if prepare:
-        shards = sum(source.layout.prepare() for source in bound.sources)
+        shards = len(bound.array.shards) if bound.layout.needs_boundaries else 0
         print(json.dumps({"indexes": shards}) if as_json else f"{shards:,} indexes are ready.")
         return
     run = forecast(bound, max_steps, world_size, micro_batch_size)
@@ -85,6 +104,19 @@ def plan(
         if padding is not None:
             share = padding / max(padding + run.tokens, 1)
             print(f"{padding:,} tokens of padding{case} ({share:.2%})")
+
+
+@contextlib.contextmanager
+def _workers(scheduler: str | None) -> Iterator[Callable[..., Any]]:
+    from tokenreel.pool import Pool, usable_cores
+    from tokenreel.scheduler import running_on
+
+    if scheduler:
+        with running_on(scheduler) as submit:
+            yield submit
+    else:
+        with Pool(usable_cores()) as pool:
+            yield pool.submit
 
 
 @command(context_settings={"show_default": True})

@@ -56,13 +56,13 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
 @_service("127.0.0.1:50051")
 @option("--workers", type=options.POSITIVE, default=1, help="Processes that share the port.")
 @option(
-    "--max-streams", type=options.POSITIVE, default=1024, show_default=True, help="For each worker."
+    "--max-streams", type=options.POSITIVE, default=4096, show_default=True, help="For each worker."
 )
 @option(
     "--verify",
     type=Choice(["size", "sha256"]),
     default="size",
-    help="Check each file by this before use.",
+    help="Also check each whole file by this before its first use.",
 )
 @option("--allow", type=options.PATH, multiple=True, help="A folder that imports may point into.")
 @option("--cache", type=options.PATH, help="If ROOT is a URL: a folder for its shards.")

@@ -1,5 +1,6 @@
 """Shards read as one long array of tokens."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,35 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, by_shard, groups, ranges, scatter, starts_of
-from tokenreel.errors import DataError
-from tokenreel.store.files import REPAIR
-from tokenreel.store.shard import END
-from tokenreel.store.stored import RangeReader, Ranges, StoredFile
-
-
-@dataclass(eq=False, slots=True)
-class ShardFiles:
-    """The files of one shard."""
-
-    tokens: StoredFile
-    ends: StoredFile  # small, so it is always hashed before its first use
-    origins: StoredFile
-    line_offset: int
-    token_size: int
-    _ends_rise: bool = False
-
-    def read_ends(self) -> Ints:
-        ends = self.ends.view(END)
-        if not self._ends_rise:
-            last = self.tokens.size // self.token_size
-            if ends[0] <= 0 or ends[-1] != last or (ends[1:] <= ends[:-1]).any():
-                raise DataError(
-                    f"{self.ends.path} is wrong: its document ends do not rise to the shard's "
-                    f"length. {REPAIR}"
-                )
-            self._ends_rise = True
-        return ends
+from tokenreel.arrays import Ints, groups, ranges, scatter, starts_of
+from tokenreel.store.columns import WORD, Column, Partition
+from tokenreel.store.ranges.stored import Ranges
+from tokenreel.store.ranges.verified import announce, read_ranges
+from tokenreel.store.shard import DTYPES
+from tokenreel.store.table import Prefix, Shards, ShardTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +21,22 @@ class TokenArray:
     """Shards end to end, with their tokens and their documents each numbered from zero."""
 
     dtype: np.dtype[Any]
-    shards: Sequence[ShardFiles]
+    shards: Shards
     token_starts: Ints  # (shards + 1,)
     document_starts: Ints  # (shards + 1,)
     mixed: bool = False  # some shards are narrower than `dtype`
 
-    @property
-    def reader(self) -> RangeReader:
-        return self.shards[0].tokens.reader
+    @classmethod
+    def of(cls, table: ShardTable, shards: int | None = None) -> "TokenArray":
+        """A split, or its first shards."""
+        count = len(table) if shards is None else shards
+        starts = table.token_starts[: count + 1], table.document_starts[: count + 1]
+        return cls(DTYPES[table.dtype], Shards([Prefix(table, count)]), *starts)
 
-    @property
+    @functools.cached_property
     def distant(self) -> bool:
         """Whether spans must be announced long before they are read."""
-        return bool(self.shards) and self.reader.distant
+        return bool(self.shards) and self.shards[0].tokens.distant
 
     @property
     def tokens(self) -> int:
@@ -65,29 +46,25 @@ class TokenArray:
     def documents(self) -> int:
         return int(self.document_starts[-1])
 
-    def head(self, shards: int) -> "TokenArray":
-        starts = self.token_starts[: shards + 1], self.document_starts[: shards + 1]
-        return TokenArray(self.dtype, self.shards[:shards], *starts, self.mixed)
-
     def read(self, starts: Ints, lengths: Ints) -> NDArray[Any]:
         """The tokens of many spans, end to end."""
         if not len(starts):
             return np.empty(0, self.dtype)
         shards, starts, lengths = self._split(starts, lengths)
         if not self.mixed:
-            return self.reader.read(self._ranges(shards, starts, lengths)).view(self.dtype)
+            return read_ranges(self._ranges(shards, starts, lengths)).view(self.dtype)
         edges = starts_of(lengths)
         tokens = np.empty(edges[-1], self.dtype)
         token_sizes = np.array([self.shards[shard].token_size for shard in shards.tolist()])
         for token_size, where in groups(token_sizes):
-            data = self.reader.read(self._ranges(shards[where], starts[where], lengths[where]))
+            data = read_ranges(self._ranges(shards[where], starts[where], lengths[where]))
             scatter(data.view(f"<u{token_size}"), tokens, edges[where], lengths[where])
         return tokens
 
     def announce(self, starts: Ints, lengths: Ints) -> None:
         """Start to bring spans in from the disk or the bucket, without waiting for them."""
         if len(starts):
-            self.reader.announce(self._ranges(*self._split(starts, lengths)))
+            announce(self._ranges(*self._split(starts, lengths)))
 
     def _split(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         """Spans, cut at the edges of shards: each part's shard, start in that, and length."""
@@ -111,30 +88,30 @@ class TokenArray:
 
     def document_at(self, positions: Ints) -> Ints:
         """The number of the document that holds each position."""
-        documents = np.empty_like(positions)
-        for shard, where, local in by_shard(self.token_starts, positions):
-            inside = self.shards[shard].read_ends().searchsorted(local, "right")
-            documents[where] = self.document_starts[shard] + inside
-        return documents
+        return self._documents.parts_at(positions)
 
     def document_spans(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where each document starts and stops."""
-        starts, stops = np.empty_like(documents), np.empty_like(documents)
-        for shard, where, local in by_shard(self.document_starts, documents):
-            ends, base = self.shards[shard].read_ends(), self.token_starts[shard]
-            starts[where] = base + np.where(local > 0, ends[local - 1], 0)
-            stops[where] = base + ends[local]
-        return starts, stops
+        return self._documents.spans(documents, np.ones_like(documents))
 
     def pieces(self, starts: Ints, lengths: Ints) -> "Pieces":
         """Cut spans at the boundaries of documents."""
+        shards, starts, lengths = self._split(starts, lengths)
+        starts = starts + self.token_starts[shards]
         first, last = np.split(self.document_at(np.concatenate([starts, starts + lengths - 1])), 2)
         span, documents = ranges(first, last - first + 1)
-        begins = self.document_spans(documents)[0]
+        begins, _ = self._documents.spans(first, last - first + 1)
         inside = np.maximum(begins, starts[span])
         offsets = starts_of(lengths)
         edges = np.append(offsets[span] + inside - starts[span], offsets[-1])
         return Pieces(edges, documents, inside - begins)
+
+    @functools.cached_property
+    def _documents(self) -> Partition:
+        shards = self.shards
+        offsets, bits = (np.broadcast_to(value, len(shards)) for value in (0, WORD))
+        ends = Column(lambda shard: shards[shard].ends, self.document_starts, offsets, bits)
+        return Partition(ends, self.token_starts)
 
 
 class Pieces(NamedTuple):
@@ -148,13 +125,10 @@ class Pieces(NamedTuple):
 def concatenate(arrays: Sequence[TokenArray]) -> TokenArray:
     if len(arrays) == 1:
         return arrays[0]
-    shards: list[ShardFiles] = []
-    for array in arrays:
-        shards += array.shards
     dtypes = {array.dtype for array in arrays}
     return TokenArray(
         max(dtypes, key=lambda dtype: dtype.itemsize),
-        shards,
+        Shards([prefix for array in arrays for prefix in array.shards.prefixes]),
         starts_of(np.concatenate([np.diff(array.token_starts) for array in arrays])),
         starts_of(np.concatenate([np.diff(array.document_starts) for array in arrays])),
         len(dtypes) > 1,

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from tokenreel.store.mappings import cached_mapping
+from tokenreel.store.ranges.local import release_files
+from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.store.tracked import FilePolicy
 
 
 class Catalog:
@@ -24,11 +24,11 @@ class Catalog:
         self._locks: dict[Path, threading.Lock] = {}
 
     def forget_deleted(self) -> None:
-        """Let go of deleted datasets, whose mappings would keep their disk space in use."""
+        """Let go of deleted datasets, whose open files would keep their disk space in use."""
         for root in list(self._snapshots):
             if not os.path.isdir(root / "manifest"):
                 self._snapshots.pop(root, None)
-                cached_mapping.cache_clear()
+                release_files()
 
     def beside(self, dataset: str, other: str) -> str:
         """The name that `other` would have if its folder were next to that of `dataset`."""

@@ -1,6 +1,7 @@
 """Writing files durably, and checking them. A dataset's carry their hash in their name."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tokenreel.errors import DataError
+from tokenreel.errors import Busy, DataError
 from tokenreel.store.manifest import File
 
 REPAIR = "Restore it from a copy, or rebuild the dataset with --force."
@@ -68,11 +69,6 @@ def _sole_writer(draft: Path) -> BinaryIO:
                 file.truncate()
                 return file
         file.close()  # the writer before this one has renamed it
-
-
-def cache_home() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("TOKENREEL_CACHE") or Path(caches, "tokenreel"))
 
 
 def sync(path: Path) -> None:
@@ -144,5 +140,16 @@ def damaged(path: str | Path) -> DataError:
     return DataError(f"{path} is damaged: its sha256 is not the one recorded. {REPAIR}")
 
 
-def unreadable(path: str | Path, error: OSError) -> DataError:
-    return DataError(f"cannot read {path}: {error.strerror}. {REPAIR}")
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process has run out of files or of memory, which says nothing of the data."""
+    short = errno.EMFILE, errno.ENFILE, errno.ENOMEM
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in short)
+
+
+def unreadable(path: str | Path, error: OSError, fix: str = REPAIR) -> DataError | Busy:
+    if is_shortage(error):
+        return Busy(
+            f"cannot read {path} just now: {error.strerror}. Try again, or raise the limit that "
+            "`ulimit` shows."
+        )
+    return DataError(f"cannot read {path}: {error.strerror}. {fix}".rstrip())

@@ -15,7 +15,7 @@ import msgspec
 
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR, unreadable
-from tokenreel.store.stored import StoredFile
+from tokenreel.store.ranges.stored import StoredFile
 
 _LONGEST_RUN = 1024
 _FIRST = re.compile(rb'\{"first":(\d+)')
@@ -139,10 +139,11 @@ def _line_around(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _mapped(stored: StoredFile) -> Iterator[mmap.mmap]:
+    """The mapping is private, which is the only kind that FUSE allows with `direct_io`."""
     with (
         _parsing(stored),
         stored.open() as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+        mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as data,
     ):
         yield data
 

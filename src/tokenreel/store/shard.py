@@ -1,21 +1,23 @@
-"""Writes a shard's three files."""
+"""Writes a shard's files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.store.files import NewFile
-from tokenreel.store.manifest import Dtype, Shard
+from tokenreel.store.checksums import BlockHasher, seed_of
+from tokenreel.store.files import NewFile, write_file
+from tokenreel.store.manifest import Dtype, File, Shard
 from tokenreel.store.origins import encode_origins
 
 DTYPES: dict[Dtype, np.dtype[Any]] = {
     name: np.dtype(name).newbyteorder("<") for name in get_args(Dtype)
 }
 END = np.dtype("<i8")
-KINDS = ("tokens", "ends", "origins")
+KINDS = ("tokens", "ends", "origins")  # those that every shard has
+CHECKED = ("tokens", "ends")  # those whose blocks are in its `checksums`, in this order
 
 
 def dtype_for(vocab_size: int) -> Dtype:
@@ -27,7 +29,10 @@ class ShardWriter:
 
     def __init__(self, folder: Path, stem: str, dtype: Dtype) -> None:
         self._dtype = DTYPES[dtype]
+        self._folder = folder
+        self._stem = stem
         self._files = {kind: NewFile(folder, stem, kind) for kind in KINDS}
+        self._hashers = {kind: BlockHasher() for kind in CHECKED}
         self._documents = self._tokens = 0
 
     def add(
@@ -39,12 +44,25 @@ class ShardWriter:
         ids: Sequence[str | None],
     ) -> None:
         """Append documents, given end to end in `tokens`. The rest have an item for each."""
-        self._files["tokens"].write(tokens.astype(self._dtype, copy=False).data)
-        self._files["ends"].write((self._tokens + np.cumsum(lengths)).astype(END).data)
+        self._write("tokens", tokens.astype(self._dtype, copy=False).data)
+        self._write("ends", (self._tokens + np.cumsum(lengths)).astype(END).data)
         self._files["origins"].write(encode_origins(self._documents, inputs, lines, ids))
         self._documents += len(lengths)
         self._tokens += len(tokens)
 
     def finish(self) -> Shard:
         files = {kind: file.finish() for kind, file in self._files.items()}
+        files["checksums"] = write_checksums(self._folder, self._stem, files, self._hashers)
         return Shard(self._documents, self._tokens, files)
+
+    def _write(self, kind: str, data: memoryview) -> None:
+        self._files[kind].write(data)
+        self._hashers[kind].update(data)
+
+
+def write_checksums(
+    folder: Path, stem: str, files: Mapping[str, File], hashers: Mapping[str, BlockHasher]
+) -> File:
+    """`hashers` have been given the content of a shard's `files`, by kind."""
+    data = b"".join(hashers[kind].finish(seed_of(files[kind].sha256)) for kind in CHECKED)
+    return write_file(folder, stem, "checksums", data)

@@ -1,24 +1,29 @@
 """A dataset opened at one moment. Since a dataset only grows, a snapshot stays valid."""
 
 import functools
-import hashlib
-import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from tokenreel.arrays import starts_of
+from msgspec.structs import replace
+
 from tokenreel.errors import DataError, NotFoundError
-from tokenreel.store.array import ShardFiles, TokenArray, concatenate
-from tokenreel.store.files import REPAIR, place_of
-from tokenreel.store.manifest import SPLITS, File, Shard, Status
-from tokenreel.store.mappings import cached_mapping
-from tokenreel.store.records import Head, read_head
-from tokenreel.store.shard import DTYPES, END, KINDS
-from tokenreel.store.stored import StoredFile
-from tokenreel.store.tracked import FilePolicy, TrackedFile
+from tokenreel.store.files import REPAIR
+from tokenreel.store.manifest import SPLITS, Commit, End, Extent, Manifest, Source, Status
+from tokenreel.store.opener import Opener
+from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.ranges.local import release_files
+from tokenreel.store.ranges.mappings import LEAST_COUNTED
+from tokenreel.store.ranges.policy import FilePolicy
+from tokenreel.store.records import Mark, apply_records, read_records
+from tokenreel.store.shard import DTYPES
+from tokenreel.store.summaries import Summary, load_summary, making_summary, save_summary
+from tokenreel.store.table import PackedShards, ShardTable
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
+
+FEW_SHARDS = 2000  # up to this, opening looks at every file; above it, it keeps a summary
+
+Tables = dict[tuple[str, str], ShardTable]  # by source and split
 
 
 class SplitInfo(Value, frozen=True):
@@ -51,70 +56,83 @@ class Info(Value, frozen=True, kw_only=True):
         return sum(size.tokens for splits in self.sources.values() for size in splits.values())
 
 
-class SplitData(NamedTuple):
-    """One split of a source."""
-
-    array: TokenArray
-    digests: Sequence[str]  # digests[k] pins the tokens and boundaries of the first k shards
-
-
 _ON_SIGHT = FilePolicy()
 
 
 class Snapshot:
     """A dataset's manifest and files, as they were at one moment.
 
-    Opening checks every file's size. Files that `previous` knows keep their history.
+    `header` is the manifest without its shards and receipts. `split` gives the shards.
     """
 
-    def __init__(
-        self,
-        root: Path,
-        head: Head,
-        policy: FilePolicy = _ON_SIGHT,
-        previous: "Snapshot | None" = None,
-    ) -> None:
-        self.root = root
-        self.head = head
-        self.manifest = head.manifest
-        self._policy = policy
-        known = previous._splits if previous and previous.head.base == head.base else {}
-        self._earlier: dict[tuple[str, int, str], StoredFile] = {}
-        if previous and not known:
-            shards = (shard for data in previous._splits.values() for shard in data.array.shards)
-            files = (file for shard in shards for file in (shard.tokens, shard.ends, shard.origins))
-            self._earlier = {(file.path, file.offset, file.sha256): file for file in files}
-        self._hashing = policy._replace(hash_first=True)
-        self._check_folder = functools.cache(policy.check_inside)
-        definition = self.manifest.tokenizer.file
-        self._tokenizer = definition and self._track(definition)
-        nothing = TokenArray(DTYPES[self.manifest.dtype], [], starts_of([]), starts_of([]))
-        self._empty = SplitData(nothing, [_sha256(self.manifest.dtype)])
-        self._splits: dict[tuple[str, str], SplitData] = {
-            (name, split): self._extended(known.get((name, split), self._empty), shards)
-            for name, source in self.manifest.sources.items()
-            for split, shards in source.splits.items()
-        }
-        self._check_extents()
-        if self._earlier:  # a rebuild deleted them, and a mapping would keep their disk space
-            cached_mapping.cache_clear()
-            self._earlier = {}
+    def __init__(self, opener: Opener, mark: Mark, header: Manifest, tables: Tables) -> None:
+        self.root = opener.root
+        self.header = header
+        self._opener = opener
+        self._mark = mark
+        self._tables = tables
+        self._empty = ShardTable(PackedShards.empty(header.dtype), header.dtype, opener)
+        self._tokenizer = header.tokenizer.file and opener.file(header.tokenizer.file)
+        token_size = DTYPES[header.dtype].itemsize
+        tokens = sum(int(table.token_starts[-1]) for table in tables.values())
+        opener.mapped_size = tokens * token_size + 2 * LEAST_COUNTED * _count(tables)
 
     @classmethod
     def open(cls, root: Path, policy: FilePolicy = _ON_SIGHT) -> "Snapshot":
-        return cls(root, read_head(root, None, policy), policy)
+        """With few shards, this checks every file's size. Otherwise reading finds a bad file."""
+        opener = Opener(root, policy)
+        if not (summary := load_summary(root)):
+            with making_summary(root):  # a node's ranks start together, and one reads for all
+                if not (summary := load_summary(root)):
+                    return cls._read(opener, None)
+        header = summary.header
+        tables = {
+            (source, split): ShardTable(packed, header.dtype, opener)
+            for source, split, packed in summary.splits
+        }
+        return cls(opener, summary.mark, header, tables).refreshed()
+
+    @property
+    def version(self) -> Hashable:
+        """It differs for any other dataset, and after any change to this one."""
+        return self.root, self._mark
 
     def refreshed(self) -> "Snapshot":
-        head = read_head(self.root, self.head, self._policy)
-        return self if head is self.head else Snapshot(self.root, head, self._policy, self)
+        return self._read(self._opener, self)
 
-    def split(self, source: str, split: str) -> SplitData:
+    def check_sizes(self) -> None:
+        """Refuse a dataset that lacks a file, or has one of the wrong size."""
+        self._check_sizes(since={})
+
+    @classmethod
+    def _read(cls, opener: Opener, known: "Snapshot | None") -> "Snapshot":
+        since = known._mark if known else None
+        manifest, added, mark = read_records(opener.root, since, opener.policy)
+        if manifest:
+            before: Tables = {}
+        else:
+            assert known
+            if not added:
+                return known
+            manifest, before = known.header, known._tables
+        snapshot = cls(opener, mark, *_grown(opener, manifest, before, added))
+        snapshot._check_extents()
+        if known and not before and opener.keep_only(_entries(snapshot._tables)):
+            release_files()
+        if _count(snapshot._tables) - _count(before) <= FEW_SHARDS:
+            snapshot._check_sizes(since=before)
+        else:
+            splits = [(*key, table.packed) for key, table in snapshot._tables.items()]
+            save_summary(opener.root, Summary(mark, snapshot.header, splits))
+        return snapshot
+
+    def split(self, source: str, split: str) -> ShardTable:
         """A split that holds nothing is empty, not missing."""
-        if source not in self.manifest.sources:
-            hint = suggest(source, self.manifest.sources)
+        if source not in self.header.sources:
+            hint = suggest(source, self.header.sources)
             raise NotFoundError(f"dataset {self.root.name!r} has no source {source!r}. {hint}")
         check_split(split)
-        return self._splits.get((source, split), self._empty)
+        return self._tables.get((source, split), self._empty)
 
     def tokenizer_json(self) -> bytes:
         if not self._tokenizer:
@@ -126,12 +144,13 @@ class Snapshot:
 
     @functools.cached_property
     def info(self) -> Info:
-        manifest, tokenizer = self.manifest, self.manifest.tokenizer
+        manifest, tokenizer = self.header, self.header.tokenizer
         sources: dict[str, dict[str, SplitInfo]] = {name: {} for name in sorted(manifest.sources)}
         content = []
-        for (name, split), (array, digests) in sorted(self._splits.items()):
-            sources[name][split] = SplitInfo(array.documents, array.tokens, len(array.shards))
-            content.append((name, split, digests[-1]))
+        for (name, split), table in sorted(self._tables.items()):
+            totals = int(table.document_starts[-1]), int(table.token_starts[-1])
+            sources[name][split] = SplitInfo(*totals, len(table))
+            content.append((name, split, table.digest(len(table))))
         return Info(
             fingerprint=digest([tokenizer.sha256, content]),
             status=manifest.status,
@@ -150,66 +169,63 @@ class Snapshot:
 
     def _check_extents(self) -> None:
         """Each build recorded how far it took its sources, so a shard cannot go missing unseen."""
-        for build in self.manifest.builds:
+        for build in self.header.builds:
             for source, extents in build.ends.items():
                 for split, extent in extents.items():
-                    starts = self._splits.get((source, split), self._empty).array.token_starts
+                    starts = self._tables.get((source, split), self._empty).token_starts
                     if extent.shards >= len(starts) or starts[extent.shards] != extent.tokens:
                         raise DataError(
                             f"the manifest of {self.root} is damaged: the {split} shards of "
                             f"{source!r} are not those that its build made. {REPAIR}"
                         )
 
-    def _extended(self, known: SplitData, shards: Sequence[Shard]) -> SplitData:
-        new = shards[len(known.array.shards) :]
-        if not new:
-            return known
-        added = TokenArray(
-            known.array.dtype,
-            [self._checked(shard) for shard in new],
-            starts_of([shard.tokens for shard in new]),
-            starts_of([shard.documents for shard in new]),
-        )
-        digests = list(known.digests)
-        for shard in new:
-            tokens, ends = shard.files["tokens"], shard.files["ends"]
-            digests.append(_sha256(digests[-1] + tokens.sha256 + ends.sha256))
-        return SplitData(concatenate([known.array, added]), digests)
+    def _check_sizes(self, since: Tables) -> None:
+        if self._tokenizer:
+            self._tokenizer.check_size()
+        new = [
+            (table, shard)
+            for key, table in self._tables.items()
+            for shard in range(len(since.get(key, ())), len(table))
+        ]
+        in_flight(lambda place: place[0][place[1]].check_sizes(), new)
 
-    def _checked(self, shard: Shard) -> ShardFiles:
-        files, width = shard.files, DTYPES[self.manifest.dtype].itemsize
-        if (
-            not files.keys() >= set(KINDS)
-            or not 0 < shard.documents <= shard.tokens
-            or files["tokens"].size != shard.tokens * width
-            or files["ends"].size != shard.documents * END.itemsize
-        ):
-            raise DataError(
-                f"the manifest of {self.root} is damaged: a shard's counts do not match its "
-                f"files. {REPAIR}"
-            )
-        tracked = {
-            kind: self._track(file, hash_first=kind == "ends") for kind, file in files.items()
+
+def _grown(
+    opener: Opener, manifest: Manifest, before: Tables, added: list[Commit | End]
+) -> tuple[Manifest, Tables]:
+    """The header and tables after some records. The manifest lacks the shards in `before`."""
+    manifest = apply_records(opener.root, manifest, added)
+    dtype = manifest.dtype
+    tables = dict(before)
+    for name, source in manifest.sources.items():
+        for split, shards in source.splits.items():
+            if (name, split) not in tables:
+                tables[name, split] = ShardTable(PackedShards.empty(dtype), dtype, opener)
+            if shards:
+                tables[name, split] = tables[name, split].extended(shards)
+    ended = {
+        record.source: {
+            split: Extent(len(table), int(table.token_starts[-1]))
+            for split in SPLITS
+            if (table := tables.get((record.source, split))) is not None
         }
-        return ShardFiles(
-            tracked["tokens"], tracked["ends"], tracked["origins"], shard.line_offset, width
-        )
+        for record in added
+        if isinstance(record, End)
+    }
+    *earlier, build = manifest.builds
+    builds = *earlier, replace(build, ends=build.ends | ended)
+    sources = {name: Source(counts=source.counts) for name, source in manifest.sources.items()}
+    return replace(manifest, sources=sources, builds=builds), tables
 
-    def _track(self, file: File, hash_first: bool = False) -> StoredFile:
-        if self._policy.elsewhere:
-            return self._policy.elsewhere(self.root, file)
-        path, offset, _ = place_of(self.root, file)
-        if self._policy.within and not file.outside:
-            self._check_folder(os.path.dirname(path))
-        policy = self._hashing if hash_first else self._policy
-        known = self._earlier.pop((path, offset, file.sha256), None)
-        return known or TrackedFile(self.root, file, policy)
+
+def _count(tables: Tables) -> int:
+    return sum(map(len, tables.values()))
+
+
+def _entries(tables: Tables) -> Iterator[bytes]:
+    return (table.entry(shard) for table in tables.values() for shard in range(len(table)))
 
 
 def check_split(split: str) -> None:
     if split not in SPLITS:
         raise NotFoundError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
-
-
-def _sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

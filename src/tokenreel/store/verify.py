@@ -9,29 +9,27 @@ import numpy as np
 
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
-from tokenreel.store.array import ShardFiles
 from tokenreel.store.files import REPAIR, check_size, damaged, place_of, sha256_of
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.origins import read_origins
 from tokenreel.store.records import read_head
-from tokenreel.store.shard import DTYPES
 from tokenreel.store.snapshot import Snapshot
+from tokenreel.store.table import ShardTable
 
 _MOST_NAMED = 20
 
 
 def verify(root: Path) -> Snapshot:
-    """Check every sha256, then every shard's index. The error names each bad file."""
-    head = read_head(root)
-    manifest = head.manifest
+    """Check every sha256, then every shard's checksums and index. The error names each bad file."""
+    manifest = read_head(root).manifest
     _check_all([partial(_check_file, root, file) for file in manifest.files()])
-    snapshot = Snapshot(root, head)
+    snapshot = Snapshot.open(root)
     _check_all(
         [
-            partial(_check_shard, root, manifest, shard, files)
+            partial(_check_shard, root, manifest, shard, snapshot.split(name, split), number)
             for name, source in manifest.sources.items()
             for split, shards in source.splits.items()
-            for shard, files in zip(shards, snapshot.split(name, split).array.shards, strict=True)
+            for number, shard in enumerate(shards)
         ]
     )
     return snapshot
@@ -60,24 +58,32 @@ def _check_file(root: Path, file: File) -> None:
         raise damaged(path)
 
 
-def _check_shard(root: Path, manifest: Manifest, shard: Shard, files: ShardFiles) -> None:
+def _check_shard(
+    root: Path, manifest: Manifest, shard: Shard, table: ShardTable, number: int
+) -> None:
     def require(holds: object, kind: str, otherwise: str) -> None:
         if not holds:
             raise DataError(f"{root / shard.files[kind].path} is wrong: {otherwise}. {REPAIR}")
 
     tokenizer = manifest.tokenizer
-    tokens = files.tokens.view(DTYPES[manifest.dtype])
-    ends = files.read_ends()
-    starts = np.concatenate([[0], ends[:-1]])
-    require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
+    files = table[number]
+    firsts, lasts = [], []
+    for tokens, edges in files.documents_in_turn():
+        require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
+        firsts.append(tokens[edges[:-1]])
+        lasts.append(tokens[edges[1:] - 1])
     inner = slice(1, -1) if manifest.imported else slice(None)  # a file may start or end anywhere
     if tokenizer.eos_id is not None:
         require(
-            (tokens[ends[inner] - 1] == tokenizer.eos_id).all(), "ends", "a document lacks its EOS"
+            (np.concatenate(lasts)[inner] == tokenizer.eos_id).all(),
+            "ends",
+            "a document lacks its EOS",
         )
     if tokenizer.bos_id is not None and not (manifest.imported and tokenizer.eos_id is not None):
         require(
-            (tokens[starts[inner]] == tokenizer.bos_id).all(), "ends", "a document lacks its BOS"
+            (np.concatenate(firsts)[inner] == tokenizer.bos_id).all(),
+            "ends",
+            "a document lacks its BOS",
         )
-    origins = len(read_origins(files.origins, 0))
+    origins = len(read_origins(files.open_origins(), 0))
     require(origins == shard.documents, "origins", "it does not list every document")

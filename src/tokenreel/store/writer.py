@@ -17,12 +17,19 @@ from msgspec.structs import replace
 
 from tokenreel.store.files import sync, write_file
 from tokenreel.store.manifest import Commit, End, File, Manifest, Shard, Split, Status
-from tokenreel.store.records import encode_record, read_head, record_numbers, record_path
+from tokenreel.store.records import (
+    check_name_of,
+    encode_check,
+    encode_record,
+    read_head,
+    record_numbers,
+    record_path,
+)
 
 STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
 _OWN_FILE = re.compile(
     r"tokenizer-[0-9a-f]{16}\.json"
-    r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}\.(tokens|ends|origins|receipt)"
+    r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}\.(tokens|ends|origins|checksums|receipt)"
 )
 
 
@@ -51,7 +58,7 @@ class Writer:
         sync(self.root)
         self._append(manifest)
         if record_numbers(self.root)[-1] != self._last:  # that number was free only as a gap
-            self._discard(record_path(self.root, self._last))
+            self._discard_record(self._last)
             raise Superseded
         for folder in self.staging.parent.iterdir():
             match = STAGING.fullmatch(folder.name)
@@ -119,23 +126,40 @@ class Writer:
             self.staging.parent.rmdir()
 
     def _append(self, record: Manifest | Commit | End) -> None:
-        draft = self.staging / f"record-{os.urandom(8).hex()}"
-        with draft.open("xb") as file:
-            file.write(encode_record(record))
-            file.flush()
-            os.fsync(file.fileno())
+        """A record's check follows it, since only the writer that wins its number may make one."""
+        data = encode_record(record)
+        draft = self._draft(data)
+        check = self._draft(encode_check(data))
+        path = record_path(self.root, self._last + 1)
         try:
-            os.link(draft, record_path(self.root, self._last + 1))
+            os.link(draft, path)
         except FileExistsError:
             raise Superseded from None
         self._last += 1
+        check.rename(check_name_of(str(path)))
         sync(self.root / "manifest")
         draft.unlink()
+
+    def _draft(self, data: bytes) -> Path:
+        draft = self.staging / f"record-{os.urandom(8).hex()}"
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return draft
 
     def _drop_old_records(self) -> None:
         for number in record_numbers(self.root):  # oldest first, as readers expect
             if number < self._last:
-                self._discard(record_path(self.root, number))
+                self._discard_record(number)
+        for check in (self.root / "manifest").glob("*.xxh3"):
+            if not check.with_suffix(".json").exists():  # release 0.1 leaves these behind
+                self._discard(check)
+
+    def _discard_record(self, number: int) -> None:
+        path = record_path(self.root, number)
+        self._discard(Path(check_name_of(str(path))))
+        self._discard(path)
 
     def _discard(self, path: Path) -> None:
         trash = self.staging / f"trash-{os.urandom(8).hex()}"

@@ -155,7 +155,7 @@ def _offered(bound: BoundPlan, aliases: Mapping[str, str]) -> dict[str, SourceRe
         if pinned.get(name, reference) != reference:
             raise UsageError(f"{name!r} is {str(pinned[name])!r} in this run. Choose another name.")
     named = named_sources(plan.settings) | added | pinned
-    own = (SourceRef("", name) for name in bound.open().manifest.sources)
+    own = (SourceRef("", name) for name in bound.open().header.sources)
     return {ref.source: ref for ref in own if ref not in named.values()} | named
 
 

@@ -11,6 +11,8 @@ from tokenreel.memo import Memo
 from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.layouts import LAYOUTS
+from tokenreel.stream.layouts.base import Layout
 from tokenreel.stream.plan.homes import find_homes
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
@@ -38,7 +40,8 @@ class BoundPlan:
     ordering: Ordering
     sources: Sequence[Pinned]  # one for each pin
     array: TokenArray
-    token_bases: Ints  # (sources + 1,) where each starts in `array`
+    layout: Layout  # of `array`
+    shard_bases: Ints  # (sources + 1,) where each starts in `array`
     document_bases: Ints  # (sources + 1,)
     quarantine: Quarantine
     shared: Memo[Ints]  # what ranks would each work out over whole steps, such as a sorted group
@@ -112,6 +115,7 @@ class Binder:
         ordering = ordering_of(plan)
         arrays = [source.array for source in sources]
         document_bases = starts_of([array.documents for array in arrays])
+        whole = concatenate(arrays)
         return BoundPlan(
             catalog=self.catalog,
             homes=homes,
@@ -119,8 +123,9 @@ class Binder:
             plan=plan,
             ordering=ordering,
             sources=sources,
-            array=concatenate(arrays),
-            token_bases=starts_of([array.tokens for array in arrays]),
+            array=whole,
+            layout=LAYOUTS[settings.layout](whole, settings),
+            shard_bases=starts_of([len(array.shards) for array in arrays]),
             document_bases=document_bases,
             quarantine=Quarantine(ordering, document_bases),
             shared=self._shared,

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
+from tokenreel.store.array import TokenArray
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Origin, read_origins
 from tokenreel.store.snapshot import Info
@@ -20,14 +21,17 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.read.collate import Collator
-from tokenreel.stream.read.stream import read_steps
+from tokenreel.stream.read.stream import ONE_STEP, read_steps
 from tokenreel.stream.read.widen import widen
 from tokenreel.stream.select.share import Share
 from tokenreel.stream.settings import LayoutName
 
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
-    """Open a dataset folder as it is now, finished or not. This checks every file's size."""
+    """Open a dataset folder as it is now, finished or not.
+
+    Up to 2,000 shards, this checks every file's size. All tokens are checked as they are read.
+    """
     return Dataset(path)
 
 
@@ -58,20 +62,21 @@ class Dataset:
 
     def documents(self, source: str = "default", split: str = "train") -> Iterator[NDArray[Any]]:
         """Each document's tokens, with its BOS and EOS, as a read-only array."""
-        array = self._snapshot.split(source, split).array
+        shards = TokenArray.of(self._snapshot.split(source, split)).shards
 
         def each() -> Iterator[NDArray[Any]]:
-            for shard in array.shards:
-                tokens = shard.tokens.view(array.dtype)
-                for start, stop in itertools.pairwise(itertools.chain([0], shard.read_ends())):
-                    yield tokens[start:stop]
+            for shard in shards:
+                for tokens, edges in shard.documents_in_turn():
+                    tokens.flags.writeable = False
+                    for start, stop in itertools.pairwise(edges.tolist()):
+                        yield tokens[start:stop]
 
         return each()
 
     def origins(self, source: str = "default", split: str = "train") -> Iterator[Origin]:
         """Each document's (input, line, id), in the order of `documents`."""
-        shards = self._snapshot.split(source, split).array.shards
-        return (origin for s in shards for origin in read_origins(s.origins, s.line_offset))
+        shards = TokenArray.of(self._snapshot.split(source, split)).shards
+        return (origin for s in shards for origin in read_origins(s.open_origins(), s.line_offset))
 
     def rows(
         self,
@@ -122,6 +127,6 @@ class Rows:
             raise IndexError(f"there is no row {index}: the ids are 0 to {len(self) - 1}.")
         row = operator.index(index) % len(self)
         settings = self._bound.settings
-        [block] = read_steps(self._bound, 0, range(row, row + 1), Share(), lambda: 0)
+        [block] = read_steps(self._bound, 0, range(row, row + 1), Share(), lambda: ONE_STEP)
         inputs = widen(Collator(block, np.array([0, 1]), settings).narrow(0), settings)
         return {key: array[0] for key, array in inputs.items()}

@@ -18,7 +18,7 @@ key "tokenreel-error".
   OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
-  RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
+  RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
 
 Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
 unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is
@@ -887,13 +887,16 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     PINS_FIELD_NUMBER: builtins.int
     BLANKS_FIELD_NUMBER: builtins.int
     UNTRAINED_FIELD_NUMBER: builtins.int
+    SEND_PLAN_FIELD_NUMBER: builtins.int
     waiting: builtins.str
-    """Set, alone, every few seconds while the next step is not built yet."""
+    """Set, alone, every few seconds while the next step is not built yet, or waits for memory."""
     first_step: builtins.int
     seed: builtins.int
     tokens: builtins.bytes
     """The rows' tokens end to end, as little-endian integers of `token_size` bytes."""
     token_size: builtins.int
+    send_plan: builtins.bool
+    """Set, alone, in a first reply to PullBatches: the next request must have the plan."""
     @property
     def epochs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The cursor of each step, and then the one to resume from after this message."""
@@ -961,10 +964,46 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         blanks: collections.abc.Iterable[builtins.int] | None = ...,
         untrained: collections.abc.Iterable[builtins.int] | None = ...,
+        send_plan: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
+
+@typing.final
+class PullBatchesRequest(google.protobuf.message.Message):
+    """Asks for one message of rows. Any number that say `waiting` may come before it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: builtins.int
+    PLAN_SHA256_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    plan_sha256: builtins.bytes
+    """Only in the first request: the sha256 of the serialized Plan. If the server does not have
+    that, it replies with `send_plan`.
+    """
+    plan: builtins.bytes
+    """Only in answer to `send_plan`: that serialized Plan."""
+    steps: builtins.int
+    """The most steps in the message, up to 256; 1 if unset. `stream.message_bytes` also limits it."""
+    @property
+    def stream(self) -> global___StreamBatchesRequest:
+        """Only in the first request, and without its plan."""
+
+    def __init__(
+        self,
+        *,
+        stream: global___StreamBatchesRequest | None = ...,
+        plan_sha256: builtins.bytes = ...,
+        plan: builtins.bytes = ...,
+        steps: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["stream", b"stream"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "plan_sha256", b"plan_sha256", "steps", b"steps", "stream", b"stream"]) -> None: ...
+
+global___PullBatchesRequest = PullBatchesRequest
 
 @typing.final
 class GetBatchRequest(google.protobuf.message.Message):

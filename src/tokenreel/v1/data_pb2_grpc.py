@@ -60,6 +60,11 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.FromString,
                 _registered_method=True)
+        self.PullBatches = channel.stream_stream(
+                '/tokenreel.v1.DataService/PullBatches',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.PullBatchesRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.FromString,
+                _registered_method=True)
         self.GetBatch = channel.unary_unary(
                 '/tokenreel.v1.DataService/GetBatch',
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.GetBatchRequest.SerializeToString,
@@ -136,6 +141,13 @@ class DataServiceServicer(object):
 
     def StreamBatches(self, request, context):
         """Streams one rank's rows from a cursor on, across epochs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullBatches(self, request_iterator, context):
+        """The same rows, but each message only when it is asked for. Loaders use this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -223,6 +235,11 @@ def add_DataServiceServicer_to_server(servicer, server):
             'StreamBatches': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamBatches,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.SerializeToString,
+            ),
+            'PullBatches': grpc.stream_stream_rpc_method_handler(
+                    servicer.PullBatches,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.PullBatchesRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.SerializeToString,
             ),
             'GetBatch': grpc.unary_unary_rpc_method_handler(
@@ -401,6 +418,33 @@ class DataService(object):
             target,
             '/tokenreel.v1.DataService/StreamBatches',
             tokenreel_dot_v1_dot_data__pb2.StreamBatchesRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullBatches(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenreel.v1.DataService/PullBatches',
+            tokenreel_dot_v1_dot_data__pb2.PullBatchesRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.StreamBatchesResponse.FromString,
             options,
             channel_credentials,

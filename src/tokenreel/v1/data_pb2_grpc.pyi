@@ -18,7 +18,7 @@ key "tokenreel-error".
   OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
-  RESOURCE_EXHAUSTED   the server has as many streams as it allows; try again, or elsewhere
+  RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
 
 Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
 unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is
@@ -72,6 +72,12 @@ class DataServiceStub:
         tokenreel.v1.data_pb2.StreamBatchesResponse,
     ]
     """Streams one rank's rows from a cursor on, across epochs."""
+
+    PullBatches: grpc.StreamStreamMultiCallable[
+        tokenreel.v1.data_pb2.PullBatchesRequest,
+        tokenreel.v1.data_pb2.StreamBatchesResponse,
+    ]
+    """The same rows, but each message only when it is asked for. Loaders use this."""
 
     GetBatch: grpc.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.GetBatchRequest,
@@ -153,6 +159,12 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.StreamBatchesResponse,
     ]
     """Streams one rank's rows from a cursor on, across epochs."""
+
+    PullBatches: grpc.aio.StreamStreamMultiCallable[
+        tokenreel.v1.data_pb2.PullBatchesRequest,
+        tokenreel.v1.data_pb2.StreamBatchesResponse,
+    ]
+    """The same rows, but each message only when it is asked for. Loaders use this."""
 
     GetBatch: grpc.aio.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.GetBatchRequest,
@@ -244,6 +256,14 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tokenreel.v1.data_pb2.StreamBatchesResponse], collections.abc.AsyncIterator[tokenreel.v1.data_pb2.StreamBatchesResponse]]:
         """Streams one rank's rows from a cursor on, across epochs."""
+
+    @abc.abstractmethod
+    def PullBatches(
+        self,
+        request_iterator: _MaybeAsyncIterator[tokenreel.v1.data_pb2.PullBatchesRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tokenreel.v1.data_pb2.StreamBatchesResponse], collections.abc.AsyncIterator[tokenreel.v1.data_pb2.StreamBatchesResponse]]:
+        """The same rows, but each message only when it is asked for. Loaders use this."""
 
     @abc.abstractmethod
     def GetBatch(

@@ -50,6 +50,9 @@ _LENGTH_BYTES = 5  # a varint, padded to a fixed size
 _HEAD = 8
 
 
+SEND_PLAN = pb.StreamBatchesResponse(send_plan=True).SerializeToString()
+
+
 def encode_block(block: RowBlock | Waiting) -> bytes:
     if isinstance(block, Waiting):
         return pb.StreamBatchesResponse(waiting=block.reason).SerializeToString()

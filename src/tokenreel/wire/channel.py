@@ -18,7 +18,7 @@ CLIENT_OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.min_reconnect_backoff_ms", 4000),  # despite its name, how long connecting may take
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
-    # A fixed window, so that every rank's stream runs ahead of it by the same amount.
+    # A fixed window, which is how far a server of release 0.1 sends ahead.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 12 * 2**20),
     ("grpc.http2.max_frame_size", 2**20),
@@ -32,6 +32,9 @@ SERVER_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 * 2**20),
+    # The ranks of a run all call at once. By default, those after the first 1,000 may be dropped.
+    ("grpc.server.max_pending_requests", 2**16),
+    ("grpc.server.max_pending_requests_hard_limit", 2**16),
     # Clients ping while their trainer is paused. By default that gets them disconnected.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),

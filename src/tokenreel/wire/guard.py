@@ -10,11 +10,12 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from tokenreel.errors import TokenreelError, UsageError
+from tokenreel.errors import Busy, TokenreelError, UsageError, require
+from tokenreel.store.files import is_shortage
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event, log
 from tokenreel.wire.security import Security
-from tokenreel.wire.status import Busy, Unauthenticated, status_of
+from tokenreel.wire.status import Unauthenticated, status_of
 from tokenreel.wire.versions import check_features, introduction, understood
 
 Parser = Callable[[bytes], Any]
@@ -23,8 +24,9 @@ Parser = Callable[[bytes], Any]
 class Call:
     """One call, as its handler sees it."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, parse: Parser) -> None:
         self._context = context
+        self._parse = parse
         self._opened = False
 
     def peer(self) -> str:
@@ -38,8 +40,13 @@ class Call:
         if not self._opened:
             self._opened = True
             await self._context.send_initial_metadata(introduction(needs))
-            if needs:
-                self.check_features(needs)
+        if needs:
+            self.check_features(needs)
+
+    async def read(self) -> Any:
+        """The next request of a stream, or None once the client has sent its last."""
+        data = await self._context.read()
+        return self._parse(data) if isinstance(data, bytes) else None
 
     async def write(self, message: object) -> None:
         await self.open_reply()
@@ -81,29 +88,32 @@ class Guard(grpc.aio.ServerInterceptor):
 
         async def unary(request: Any, context: Any) -> Any:
             started = time.perf_counter()
-            async with _guarded(method, context, admitted) as call:
+            async with _guarded(method, context, admitted, parsed) as call:
                 reply = await handler.unary_unary(parsed(request), call)
             metrics.call_seconds.labels(method).observe(time.perf_counter() - started)
             return reply
 
-        async def streaming(request: Any, context: Any) -> None:
-            async with _guarded(method, context, admitted) as call:
-                await handler.unary_stream(parsed(request), call)
+        async def streaming(requests: Any, context: Any) -> None:
+            """Even a lone request is read as a stream, or gRPC would keep it for the whole call."""
+            async with _guarded(method, context, admitted, parsed) as call:
+                request = await call.read()
+                require(request is not None, f"this {method} call has no request. Send one.")
+                await (handler.unary_stream or handler.stream_stream)(request, call)
 
         def serialized(reply: Any) -> Any:
             return reply if isinstance(reply, bytes) else handler.response_serializer(reply)
 
-        wrapped = (
-            {"unary_stream": streaming} if handler.response_streaming else {"unary_unary": unary}
-        )
+        wrapped: dict[str, Any] = {"unary_unary": unary}
+        if handler.response_streaming:
+            wrapped = {"request_streaming": True, "unary_stream": None, "stream_stream": streaming}
         return handler._replace(
             **wrapped, request_deserializer=None, response_serializer=serialized
         )
 
 
 @contextlib.asynccontextmanager
-async def _guarded(method: str, context: Any, admitted: bool) -> AsyncIterator[Call]:
-    call = Call(context)
+async def _guarded(method: str, context: Any, admitted: bool, parse: Parser) -> AsyncIterator[Call]:
+    call = Call(context, parse)
     code = grpc.StatusCode.OK
     try:
         if not admitted:
@@ -121,7 +131,10 @@ async def _guarded(method: str, context: Any, admitted: bool) -> AsyncIterator[C
         if isinstance(error, grpc.aio.BaseError) or context.done():  # the client left
             code = grpc.StatusCode.CANCELLED
             return
-        if not isinstance(error, TokenreelError | Busy):
+        if is_shortage(error):
+            lacking = "memory" if isinstance(error, MemoryError) else error
+            error = Busy(f"it has run short of a resource ({lacking}); raise its limits")
+        elif not isinstance(error, TokenreelError):
             log.exception("bug", extra={"fields": {"method": method}})
             error = TokenreelError(f"the server met a bug ({type(error).__name__}). See its log.")
         code, message, metadata = status_of(error)

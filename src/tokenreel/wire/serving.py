@@ -1,9 +1,11 @@
 """Runs a gRPC service in this process, with health, reflection and metrics, until a signal."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import os
+import resource
 import signal
 import socket
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +24,7 @@ from tokenreel.wire.logs import event
 from tokenreel.wire.metrics import exposition
 from tokenreel.wire.security import Security, read_tls
 
+_MOST_FILES = 10_240  # all that macOS gives, though it says that there is no limit
 _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume from their cursor
 
 
@@ -61,12 +64,21 @@ class Endpoint(NamedTuple):
 
 def serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:
     """`ready` is called once calls are accepted, with the real ports in place of any 0."""
+    allow_many_files()
     if endpoint.http:
         listener = bind(endpoint.http, endpoint.shared)
         listener.listen()
         serve_http(listener, endpoint.security, functools.partial(_page, service))
         endpoint = endpoint._replace(http=bound_address(endpoint.http, listener))
     asyncio.run(_serve(service, endpoint, ready))
+
+
+def allow_many_files() -> None:
+    """Each client's connection counts, and the soft limit is often 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _page(service: Service, path: str, query: dict[str, str]) -> Reply:

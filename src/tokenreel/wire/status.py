@@ -12,10 +12,6 @@ class Unauthenticated(errors.AccessError):
     """The token is missing or wrong."""
 
 
-class Busy(Exception):
-    """The server is full. This is no answer, so clients try again, or elsewhere."""
-
-
 _KEY = "tokenreel-error"
 _LONGEST_MESSAGE = 2000  # in bytes, each up to three on the wire; clients may refuse 8 KiB
 _CODES: dict[type[errors.TokenreelError], grpc.StatusCode] = {
@@ -42,7 +38,7 @@ _TRANSPORT = (
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str], ...]]:
     """The code, message and trailing metadata that a call ends with."""
     message = printable(str(error)).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
-    if isinstance(error, Busy):
+    if isinstance(error, errors.Busy):
         return grpc.StatusCode.RESOURCE_EXHAUSTED, message, ()
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     public = (name for name, kind in errors.ERRORS.items() if isinstance(error, kind))

@@ -10,11 +10,11 @@ from tokenreel.errors import MismatchError, NotFoundError, UsageError
 from tokenreel.store.array import TokenArray
 from tokenreel.store.files import damaged, replacing
 from tokenreel.store.foreign import megatron
+from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.wording import listed
 
 _NANOGPT_NAMES = {"validation": "val"}
-_BLOCK_TOKENS = 2**23
 
 
 def export(
@@ -44,10 +44,11 @@ def export(
     for name in sources:
         for split in info.sources[name]:
             stem = _NANOGPT_NAMES.get(split, split) if format == "nanogpt" else f"{name}-{split}"
-            arrays[out / f"{stem}.bin"] = snapshot.split(name, split).array
+            arrays[out / f"{stem}.bin"] = TokenArray.of(snapshot.split(name, split))
     if not arrays:
         raise NotFoundError(f"{snapshot.root} has no tokens to export.")
-    own = {Path(file.outside.path) for file in snapshot.manifest.files() if file.outside}
+    files = read_head(snapshot.root).manifest.files()
+    own = {Path(file.outside.path) for file in files if file.outside}
     for path in arrays:
         if path.resolve() in own:
             raise UsageError(f"{path} holds this dataset's own tokens. Use another --out.")
@@ -68,9 +69,8 @@ def export(
 def _write_tokens(path: Path, array: TokenArray, stored: str) -> None:
     with replacing(path) as file:
         for shard in array.shards:
-            tokens, read = shard.tokens.view(array.dtype), hashlib.sha256()
-            for first in range(0, len(tokens), _BLOCK_TOKENS):
-                block = tokens[first : first + _BLOCK_TOKENS]
+            read = hashlib.sha256()
+            for block, _ in shard.documents_in_turn():
                 read.update(block.data)
                 file.write(block.astype(f"<{stored}", copy=False).data)
             if read.hexdigest() != shard.tokens.sha256:

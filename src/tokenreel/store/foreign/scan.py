@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
 from tokenreel.errors import InputError, UsageError
+from tokenreel.store.checksums import BlockHasher
 from tokenreel.store.files import write_file
 from tokenreel.store.foreign.base import TokenFile
 from tokenreel.store.manifest import File, Outside, Shard
 from tokenreel.store.origins import encode_origins
-from tokenreel.store.shard import DTYPES, END
+from tokenreel.store.shard import CHECKED, DTYPES, END, write_checksums
 
 SHARD_TOKENS = 100_000_000  # about; a shard holds whole documents
 _BLOCK = 2**22
@@ -35,7 +36,7 @@ class Marks(NamedTuple):
 class Scanned(NamedTuple):
     """What reading another tool's file found."""
 
-    shards: list[Shard]  # their ends and origins are in the given folder
+    shards: list[Shard]  # all their files but the tokens are in the given folder
     largest_id: int
     counts: Counter[str]
 
@@ -97,9 +98,11 @@ def _shard(
     span: tuple[int, int],
 ) -> tuple[Shard, int, Counter[str]]:
     (start, stop), hashed, largest, found = span, hashlib.sha256(), 0, [np.empty(0, np.int64)]
+    hashers = {kind: BlockHasher() for kind in CHECKED}
     for at in range(start, stop, _BLOCK):
         block = tokens[at : min(at + _BLOCK, stop)]
         hashed.update(block.data)
+        hashers["tokens"].update(block.data)
         largest = max(largest, int(block.max()))
         if file.ends is None and marks != (None, None):
             found.append(_marked(tokens, at, at + len(block), marks))
@@ -121,11 +124,14 @@ def _shard(
         columns = zip(*(file.origins[number] for number in numbers.tolist()), strict=True)
     sha256, width = hashed.hexdigest(), tokens.itemsize
     place = replace(outside, offset=outside.offset + start * width)
+    stored_ends = (ends - start).astype(END).tobytes()
+    hashers["ends"].update(stored_ends)
     files = {
         "tokens": File(f"{stem}-{sha256[:16]}.tokens", (stop - start) * width, sha256, place),
-        "ends": write_file(folder, stem, "ends", (ends - start).astype(END).tobytes()),
+        "ends": write_file(folder, stem, "ends", stored_ends),
         "origins": write_file(folder, stem, "origins", encode_origins(0, *columns)),
     }
+    files["checksums"] = write_checksums(folder, stem, files, hashers)
     return Shard(len(ends), stop - start, files), largest, Counter(separators=sum(map(len, found)))
 
 

@@ -15,17 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenreel.arrays import groups, scatter, starts_of
 from tokenreel.errors import TokenreelError, UsageError
+from tokenreel.store.files import unreadable
 from tokenreel.store.manifest import File
-from tokenreel.store.mapped import MappedReader
-from tokenreel.store.mappings import Mapping
+from tokenreel.store.ranges.pread import read_parts
+from tokenreel.store.ranges.stored import Parts, StoredFile
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.places import checked_blocks
-from tokenreel.store.stored import Ranges, Stamp, StoredFile
 
 _OWN = re.compile(r"[0-9a-f]{64}(\.part)?")
 _AHEAD_SHARE = 0.25  # of the cache, for one stream's coming files
@@ -83,67 +79,50 @@ class Cache(NamedTuple):
         return draft
 
 
-class CacheReader:
-    """A `RangeReader` that fetches whole files into the cache, and reads them there."""
+class CachedFile(StoredFile):
+    """Fetched whole when needed. It is opened for each read, so that eviction frees its space."""
 
     distant = True
-
-    def read(self, ranges: Ranges) -> NDArray[np.uint8]:
-        edges = starts_of(ranges.sizes)
-        data = np.empty(edges[-1], np.uint8)
-        for owner, where in groups(ranges.owners):  # one at a time, so a cache need hold no more
-            sizes = ranges.sizes[where]
-            own = Ranges([ranges.files[owner]], np.zeros_like(where), ranges.starts[where], sizes)
-            scatter(MappedReader().read(own), data, edges[where], sizes)
-        return data
-
-    def announce(self, ranges: Ranges) -> None:
-        size = 0
-        for owner in dict.fromkeys(ranges.owners.tolist()):
-            file = ranges.files[owner]
-            assert isinstance(file, CachedFile)
-            size += file.size
-            if size > file.cache.limit * _AHEAD_SHARE:
-                return
-            file.fetch_soon()
-
-
-class CachedFile(StoredFile):
-    """Fetched when needed. It is mapped afresh for each read, so that eviction frees its space."""
-
-    reader = CacheReader()
 
     def __init__(self, cache: Cache, bucket: Bucket, file: File) -> None:
         self.path = f"{bucket}/{file.path}"
         self.size = file.size
         self.sha256 = file.sha256
+        self.checksums = None
         self.cache = cache
         self._bucket = bucket
         self._file = file
         self._trusted = not cache.hash_first
-
-    def check(self) -> Stamp:
-        return 0, 0, 0
 
     def open(self) -> BinaryIO:
         opened = self.cache.open(self._bucket, self._file)
         if not self._trusted:
             if hashlib.file_digest(opened, "sha256").hexdigest() != self.sha256:  # type: ignore[call-overload]
                 opened.close()
-                (self.cache.folder / self.sha256).unlink(missing_ok=True)
+                self.forget()
                 return self.open()
             self._trusted = True
         opened.seek(0)
         return opened
 
-    def mapping(self, scattered: bool = False) -> tuple[Mapping, Stamp]:
-        with self.open() as file:
-            return Mapping(file, self.size), self.check()
+    def read_into(self, parts: Parts) -> None:
+        try:
+            with self.open() as file:
+                if not read_parts(file.fileno(), 0, parts):
+                    raise self.mismatch()
+        except OSError as error:
+            raise unreadable(self.cache.folder, error, "Check the cache's disk.") from None
 
-    def fetch_soon(self) -> None:
+    def forget(self) -> None:
+        (self.cache.folder / self.sha256).unlink(missing_ok=True)
+
+    def fetch_soon(self, before: int) -> bool:
+        if before + self.size > self.cache.limit * _AHEAD_SHARE:
+            return False
         if self.sha256 not in _asked:
             _asked.add(self.sha256)
             _fetching.submit(self._fetch)
+        return True
 
     def _fetch(self) -> None:
         with contextlib.suppress(TokenreelError, OSError):  # the read that needs it will say why

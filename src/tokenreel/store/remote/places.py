@@ -11,10 +11,10 @@ from pathlib import Path
 from tokenreel.errors import DataError, NotFoundError
 from tokenreel.store.files import read_blocks, replacing, sync
 from tokenreel.store.manifest import File
-from tokenreel.store.records import Head, read_head, record_numbers
+from tokenreel.store.records import Head, check_name_of, read_head, record_numbers
 from tokenreel.store.remote.bucket import Bucket, Listed
 
-RECORD = re.compile(r"manifest/\d{10}\.json")
+RECORD_OR_CHECK = re.compile(r"manifest/\d{10}\.(json|xxh3)")
 
 
 class Folder:
@@ -97,17 +97,19 @@ def mirror_records(bucket: Bucket, root: Path, known: object = None) -> dict[str
     """Copy a bucket's manifest records to a folder, unless their listing is the `known` one."""
     local = Folder(root)
     for _ in range(5):
-        records = {
-            path: at for path, at in bucket.list("manifest").items() if RECORD.fullmatch(path)
-        }
+        listing = bucket.list("manifest")
+        records = {path: at for path, at in listing.items() if RECORD_OR_CHECK.fullmatch(path)}
         if records == known:
             break
         with contextlib.suppress(NotFoundError):  # a writer has just replaced it
             for path, (size, _) in sorted(records.items()):
                 data = b"".join(bucket.blocks(path, size))
                 if not (root / path).exists() or (root / path).read_bytes() != data:
+                    local.delete(check_name_of(path))  # or it would refuse a record that differs
                     local.write(path, [data], size)
-            for path in sorted(filter(RECORD.fullmatch, local.list("manifest").keys() - records)):
+            for path in sorted(
+                filter(RECORD_OR_CHECK.fullmatch, local.list("manifest").keys() - records)
+            ):
                 local.delete(path)
             break
     return records

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tokenreel.errors import DataError, MismatchError, NotFoundError
 from tokenreel.store.manifest import File, Manifest
-from tokenreel.store.records import encode_record, record_name
-from tokenreel.store.remote.places import RECORD, Place, checked_blocks, head_of
+from tokenreel.store.records import check_name_of, encode_check, encode_record, record_name
+from tokenreel.store.remote.places import RECORD_OR_CHECK, Place, checked_blocks, head_of
 from tokenreel.store.writer import is_own
 
 THREADS = 8
@@ -34,7 +34,7 @@ def copy_dataset(
     if not (head := head_of(source)):
         raise NotFoundError(f"{source} is not a dataset: it has no manifest. Check the path.")
     manifest = _self_contained(head.manifest)
-    records = sorted(filter(RECORD.fullmatch, target.list("manifest")))
+    stale = sorted(filter(RECORD_OR_CHECK.fullmatch, target.list("manifest")))
     try:
         there = head_of(target)
     except DataError:
@@ -62,10 +62,13 @@ def copy_dataset(
         lambda f: target.write(f.path, checked_blocks(source, f), f.size), missing.values(), threads
     )
     if old != manifest:
-        number = int(records[-1].removeprefix("manifest/")[:10]) + 1 if records else 0
-        if not target.create(record_name(number), encode_record(manifest)):
+        number = int(stale[-1].removeprefix("manifest/")[:10]) + 1 if stale else 0
+        record = encode_record(manifest)
+        if not target.create(record_name(number), record):
             raise MismatchError(f"something else wrote to {target} meanwhile. Run this again.")
-        for path in records:  # oldest first, as readers expect
+        check = encode_check(record)
+        target.write(check_name_of(record_name(number)), [check], len(check))
+        for path in stale:  # oldest first, as readers expect
             target.delete(path)
     if manifest.status == "complete":  # until then, a builder's workers may be adding files
         listed = {file.path for file in manifest.files()}

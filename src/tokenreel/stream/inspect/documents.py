@@ -36,9 +36,8 @@ def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Do
     starts, stops = array.document_spans(numbers)
     lengths, found = np.subtract(stops, starts).tolist(), {}
     for shard, where, local in by_shard(array.document_starts, numbers):
-        origins = origins_at(
-            array.shards[shard].origins, array.shards[shard].line_offset, local.tolist()
-        )
+        files = array.shards[shard]
+        origins = origins_at(files.open_origins(), files.line_offset, local.tolist())
         for i, origin in zip(where.tolist(), origins, strict=True):
             found[i] = Document(source, int(numbers[i]), lengths[i], *origin)
     return [found[i] for i in range(len(numbers))]
@@ -47,7 +46,8 @@ def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Do
 def find_documents(array: TokenArray, wanted: Wanted) -> Iterator[int]:
     """The numbers of those that match. This scans the origins."""
     for shard, first in zip(array.shards, array.document_starts.tolist(), strict=False):
-        yield from (first + number for number in matches(shard.origins, shard.line_offset, wanted))
+        for number in matches(shard.open_origins(), shard.line_offset, wanted):
+            yield first + number
 
 
 def decoder(snapshot: Snapshot) -> Decoder:

@@ -1,38 +1,39 @@
 """What every layout answers, and what those with an index share."""
 
 import abc
-from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import Ints, by_shard, starts_of
+from tokenreel.arrays import NONE, Ints, starts_of
 from tokenreel.errors import require
 from tokenreel.store.array import TokenArray
-from tokenreel.store.indexes import Deriver, Index, count_rows, ensure_cached, read_table
+from tokenreel.store.indexes.file import Deriver, Index
+from tokenreel.store.indexes.indexes import Indexes, Submit, prepare
 from tokenreel.stream.settings import Settings
 
 
 class Spans(NamedTuple):
-    """Rows as spans of tokens: row i is the next `counts[i]` spans, end to end."""
+    """Rows as spans of tokens: row i is the next `counts[i]` spans, end to end.
+
+    The last two are empty, unless the layout cuts each span from one document.
+    """
 
     counts: Ints  # (rows,)
     starts: Ints  # (spans,)
     lengths: Ints  # (spans,)
-
-    @classmethod
-    def from_table(cls, table: Ints, rows: int) -> "Spans":
-        """From each span's row, start and length, as (3, spans), with the rows in any order."""
-        owners, starts, lengths = table[:, np.argsort(table[0], kind="stable")]
-        return cls(np.bincount(owners, minlength=rows), starts, lengths)
+    documents: Ints = NONE  # (spans,)
+    offsets: Ints = NONE  # (spans,) where each starts in its document
 
     @property
     def row_lengths(self) -> Ints:
+        if len(self.counts) == len(self.lengths):
+            return self.lengths
         return np.diff(starts_of(self.lengths)[starts_of(self.counts)])
 
 
 class Layout(abc.ABC):
-    """One source's rows. The class says what holds for the rows of any source."""
+    """The rows of an array of tokens. The class says what holds for those of any."""
 
     full_rows: ClassVar[bool] = False  # each has `Settings.width` tokens, and so no padding
     single_documents: ClassVar[bool] = False  # each is one document, or a window of one
@@ -63,16 +64,17 @@ class Layout(abc.ABC):
         return np.full_like(longest, settings.seq_len)
 
     @abc.abstractmethod
-    def cut(self, ids: Ints) -> Spans:
-        """Where the tokens of these rows are."""
+    def cut(self, first_shards: Ints, ids: Ints) -> Spans:
+        """Where the tokens of some rows are. Each id counts from its source's first shard."""
 
     @abc.abstractmethod
     def rows_with(self, document: int) -> Ints:
         """The ids of the rows that have any of a document's tokens."""
 
-    def prepare(self) -> int:
-        """Check that any indexes are whole and in the cache. Gives their number."""
-        return 0
+    @classmethod
+    def prepare(cls, array: TokenArray, settings: Settings, submit: Submit) -> None:
+        """See that any indexes are whole and in the cache."""
+        return
 
 
 class Indexed(Layout):
@@ -80,29 +82,35 @@ class Indexed(Layout):
 
     needs_boundaries = True
     index_name: ClassVar[str]  # it must change if the results of `index` do
+    index_columns: ClassVar[int]
 
     def __init__(self, array: TokenArray, settings: Settings) -> None:
         super().__init__(array, settings)
-        self._deriver = Deriver(self.index_name, self.index, settings.width)
-        self._row_starts = starts_of(count_rows(array.shards, self._deriver))
-        self.rows = int(self._row_starts[-1])
+        self._indexes = Indexes(array.shards, self._deriver(settings))
+        self.rows = int(self._indexes.row_starts[-1])
 
     @staticmethod
     @abc.abstractmethod
     def index(ends: Ints, width: int) -> Index:
         """A shard's index, from the ends of its documents."""
 
-    def prepare(self) -> int:
-        for shard in self._array.shards:
-            ensure_cached(shard, self._deriver)
-        return len(self._array.shards)
+    @classmethod
+    def prepare(cls, array: TokenArray, settings: Settings, submit: Submit) -> None:
+        prepare(array.shards, cls._deriver(settings), submit)
 
-    def _home(self, document: int) -> tuple[int, Ints]:
-        """A document's shard, and that shard's table."""
-        shard = int(self._array.document_starts.searchsorted(document, "right")) - 1
-        return shard, read_table(self._array.shards[shard], self._deriver)
+    @classmethod
+    def _deriver(cls, settings: Settings) -> Deriver:
+        return Deriver.of(cls.index_name, cls.index, cls.index_columns, settings.width)
 
-    def _look_up(self, ids: Ints) -> Iterator[tuple[int, Ints, Ints, Ints]]:
-        """For each shard: its number, its table, which of `ids` it has, and their rows in it."""
-        for shard, where, rows in by_shard(self._row_starts, ids):
-            yield shard, read_table(self._array.shards[shard], self._deriver), where, rows
+    def _shards_of(self, first_shards: Ints, ids: Ints) -> tuple[Ints, Ints]:
+        """Each row's shard, and its number in that."""
+        starts = self._indexes.row_starts
+        rows = starts[first_shards] + ids
+        shards = starts.searchsorted(rows, "right") - 1
+        return shards, rows - starts[shards]
+
+    def _home(self, document: int) -> tuple[int, int, Ints]:
+        """A document's shard, its number in that, and the ends of that shard's documents."""
+        starts = self._array.document_starts
+        shard = int(starts.searchsorted(document, "right")) - 1
+        return shard, document - int(starts[shard]), self._array.shards[shard].read_ends()

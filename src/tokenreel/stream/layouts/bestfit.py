@@ -4,45 +4,79 @@ import bisect
 
 import numpy as np
 
-from tokenreel.arrays import Ints, ceil_div, ranges
-from tokenreel.store.indexes import Index
+from tokenreel.arrays import Ints, starts_of
+from tokenreel.store.indexes.file import Index
 from tokenreel.stream.layouts.base import Indexed, Spans
 
 
 class BestFit(Indexed):
-    """A row is one or more documents, or a piece of one that is longer than a row."""
+    """A row is one or more documents, or a piece of one that is longer than a row.
 
-    index_name = "bestfit"
+    A shard's first rows are the full pieces of its long documents. What is left of every document
+    is packed into the rows after those.
+    """
 
-    def cut(self, ids: Ints) -> Spans:
-        found = [np.empty((3, 0), np.int64)]
-        for shard, (row_of, starts, lengths), where, rows in self._look_up(ids):
-            first = row_of.searchsorted(rows)
-            owner, piece = ranges(first, row_of.searchsorted(rows, "right") - first)
-            base = self._array.token_starts[shard]
-            found.append(np.stack([where[owner], base + starts[piece], lengths[piece]]))
-        return Spans.from_table(np.concatenate(found, axis=1), len(ids))
+    index_name = "bestfit2"
+    index_columns = 2
+
+    def cut(self, first_shards: Ints, ids: Ints) -> Spans:
+        width = self._settings.width
+        long = self._indexes.parts
+        listed, row_starts = self._indexes.columns
+        shards, rows = self._shards_of(first_shards, ids)
+        packed_rows = rows - (long.bases[shards + 1] - long.bases[shards])
+        full = packed_rows < 0
+        firsts = np.empty_like(ids)  # of each row's documents, in its shard's list
+        counts = np.ones_like(ids)
+        pieces = np.full_like(ids, -1)  # which of its document's full pieces each is
+
+        places = (long.bases[shards] + rows)[full]
+        parts = long.parts_at(places)
+        firsts[full] = parts - long.ends.starts[shards[full]]
+        pieces[full] = places - long.spans(parts, np.ones_like(parts))[0]
+
+        places = (row_starts.starts[shards] + packed_rows)[~full]
+        first, stop = row_starts.take(places, np.full_like(places, 2)).reshape(-1, 2).T
+        firsts[~full] = first
+        counts[~full] = stop - first
+
+        documents = listed.take(listed.starts[shards] + firsts, counts)
+        documents = documents + np.repeat(self._array.document_starts[shards], counts)
+        starts, stops = self._array.document_spans(documents)
+        sizes = stops - starts
+        pieces = np.repeat(pieces, counts)
+        offsets = np.where(pieces < 0, sizes // width, pieces) * width
+        lengths = np.minimum(sizes - offsets, width)
+        return Spans(counts, starts + offsets, lengths, documents, offsets)
 
     def rows_with(self, document: int) -> Ints:
-        shard, (row_of, starts, _) = self._home(document)
-        base = self._array.token_starts[shard]
-        [start], [stop] = self._array.document_spans(np.array([document]))
-        rows: Ints = np.unique(row_of[(start - base <= starts) & (starts < stop - base)])
-        return rows + int(self._row_starts[shard])
+        shard, number, ends = self._home(document)
+        pieces, rest = np.divmod(np.diff(ends, prepend=0), self._settings.width)
+        rows = pieces[:number].sum() + np.arange(pieces[number])
+        if rest[number]:
+            listed, row_starts = (column.of_shard(shard) for column in self._indexes.columns)
+            place = np.flatnonzero(listed == number)[-1]
+            rows = np.append(rows, pieces.sum() + row_starts.searchsorted(place, "right") - 1)
+        found: Ints = rows + self._indexes.row_starts[shard]
+        return found
 
     @staticmethod
     def index(ends: Ints, width: int) -> Index:
-        """For each piece of a document, in row order: its row, start and length."""
-        sizes = np.diff(ends, prepend=0)
-        document, number = ranges(np.zeros_like(sizes), ceil_div(sizes, width))
-        starts = (ends - sizes)[document] + number * width
-        lengths = np.minimum(ends[document] - starts, width)
-        longest_first = np.argsort(-lengths, kind="stable")
-        starts = starts[longest_first]
-        lengths = lengths[longest_first]
-        rows = np.array(_pack(lengths.tolist(), width))
-        table = np.stack([rows, starts, lengths])[:, np.argsort(rows, kind="stable")]
-        return Index(int(rows.max()) + 1, table)
+        """Its parts are the long documents. One column lists those, and then the documents of each
+        packed row. The other has where each of those rows starts in that list.
+
+        >>> rows, ends, (listed, row_starts) = BestFit.index(np.array([3, 21, 26]), width=8)
+        >>> rows, ends.tolist(), listed.tolist(), row_starts.tolist()
+        (4, [2], [1, 2, 0, 1], [1, 3, 4])
+        """
+        pieces, rest = np.divmod(np.diff(ends, prepend=0), width)
+        long = np.flatnonzero(pieces)
+        longest_first = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]
+        rows = np.array(_pack(rest[longest_first].tolist(), width), np.int64)
+        listed = np.concatenate([long, longest_first[np.argsort(rows, kind="stable")]])
+        counts = np.bincount(rows)
+        columns = listed, len(long) + starts_of(counts)
+        return Index(int(pieces.sum()) + len(counts), np.cumsum(pieces[long]), columns)
 
 
 def _pack(lengths: list[int], width: int) -> list[int]:

@@ -18,8 +18,8 @@ class Packed(Layout):
         inputs = max(array.tokens - settings.shift, 0)
         self.rows, self.remainder_tokens = divmod(inputs, settings.seq_len)
 
-    def cut(self, ids: Ints) -> Spans:
-        starts = ids * self._settings.seq_len
+    def cut(self, first_shards: Ints, ids: Ints) -> Spans:
+        starts = self._array.token_starts[first_shards] + ids * self._settings.seq_len
         return Spans(np.ones_like(ids), starts, np.full_like(ids, self._settings.width))
 
     def rows_with(self, document: int) -> Ints:

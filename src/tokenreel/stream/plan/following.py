@@ -139,7 +139,7 @@ def check_sizes_known(pins: Sequence[Pin]) -> None:
 
 def followed_build(snapshot: Snapshot, pin: Pin) -> Build:
     """The build that makes the source of a growing pin."""
-    builds = list(itertools.dropwhile(lambda b: b.id != pin.build, snapshot.manifest.builds))
+    builds = list(itertools.dropwhile(lambda b: b.id != pin.build, snapshot.header.builds))
     if not builds:
         raise MismatchError(
             f"the build of {snapshot.root.name!r} that this run follows, {pin.build[:12]}, was "
@@ -160,10 +160,10 @@ def progress(ordering: Ordering, snapshots: Mapping[str, Snapshot]) -> str:
     growing = [pin for pin in ordering.plan.pins if pin.growing]
     for pin in growing:
         snapshot = snapshots[pin.dataset]
-        if snapshot.manifest.status in ("failed", "cancelled"):
+        if snapshot.header.status in ("failed", "cancelled"):
             raise BuildError(
                 f"the build of {snapshot.root.name!r} stopped before the next step was ready. "
-                f"Run it again to carry on. It reported: {snapshot.manifest.error}"
+                f"Run it again to carry on. It reported: {snapshot.header.error}"
             )
     tokens = sum(pin.tokens for pin in growing)
     return f"the build has made {tokens:,} tokens, enough for {ordering.ready_steps} steps"

@@ -29,6 +29,7 @@ class Ordering:
     def __init__(self, plan: Plan) -> None:
         settings = plan.settings
         self.plan = plan
+        self._names = tuple(plan.names)
         # A growing source may have no rows yet. `ready_steps` keeps this stand-in from being read.
         self._totals = np.maximum([pin.rows for pin in plan.pins], 1)  # (sources,)
         self.sizes = subset_sizes(self._totals.tolist(), settings.max_rows)  # (sources,)
@@ -94,7 +95,7 @@ class Ordering:
         return self.blend.positions(np.arange(len(self.sizes)), self.supply() - 1)
 
     def source_keys(self, seed: int, purpose: str) -> Keys:
-        return np.array([root_key(seed, purpose, name) for name in self.plan.names], np.uint64)
+        return _source_keys(seed, purpose, self._names)
 
     def bucket_group(self, step: int) -> range:
         """The steps among which `bucket_steps` may move this one's rows. Without it, just this."""
@@ -208,6 +209,11 @@ def _mixes(phases: Sequence[Phase], sizes: Ints) -> tuple[Mix, ...]:
         if phase.weights:
             mixes.append(Mix(phase.start, phase.weights, current))
     return tuple(mixes)
+
+
+@functools.lru_cache(maxsize=64)
+def _source_keys(seed: int, purpose: str, names: tuple[str, ...]) -> Keys:
+    return np.array([root_key(seed, purpose, name) for name in names], np.uint64)
 
 
 # Every rank resolves the same mix, and 1,000 sources that run out one by one take seconds.

@@ -26,7 +26,7 @@ class Pinned(NamedTuple):
 
 def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
     """The build that a new run reads: the latest, or the one before while it is being added to."""
-    manifest = snapshot.manifest
+    manifest = snapshot.header
     if manifest.status == "complete" or settings.follow or settings.allow_unfinished:
         return manifest.builds[-1]
     for build in reversed(manifest.builds[:-1]):
@@ -42,25 +42,27 @@ def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
 def first_pin(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pin:
     """The pin of a source that joins a run now."""
     build = pinned_build(snapshot, settings)
-    digests = snapshot.split(pin.source, settings.split).digests
+    table = snapshot.split(pin.source, settings.split)
     if pin.source not in build.sources:
         raise MismatchError(
             f"source {pin.source!r} is still being added to {snapshot.root.name!r}. Wait for it "
             "with follow=True, or pin the part that is there with allow_unfinished=True."
         )
     if settings.follow:
-        return replace(pin, digest=digests[0], build=build.id)
+        return replace(pin, digest=table.digest(0), build=build.id)
     return _as_built(snapshot, build, pin, settings).pin
 
 
 def check_pinned(snapshot: Snapshot, pin: Pin, split: str) -> None:
     """Refuse a dataset that does not have what a pin names."""
     try:
-        array, digests = snapshot.split(pin.source, split)
+        table = snapshot.split(pin.source, split)
     except NotFoundError:
         raise _changed(snapshot, pin, "it is gone") from None
-    if digests[pin.shards : pin.shards + 1] != [pin.digest]:
-        now = f"{array.tokens:,} tokens in {len(array.shards)} shards, digest {digests[-1][:12]}"
+    if not pin.digest or table.digest(pin.shards) != pin.digest:
+        shards = len(table)
+        tokens = table.token_starts[-1]
+        now = f"{tokens:,} tokens in {shards} shards, digest {table.digest(shards)[:12]}"
         raise _changed(snapshot, pin, f"it is now {now}")
     if pin.growing:
         followed_build(snapshot, pin)
@@ -71,7 +73,7 @@ def find_pinned(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pinned:
     check_pinned(snapshot, pin, settings.split)
     if pin.growing:
         return _as_built(snapshot, followed_build(snapshot, pin), pin, settings)
-    array = snapshot.split(pin.source, settings.split).array.head(pin.shards)
+    array = TokenArray.of(snapshot.split(pin.source, settings.split), pin.shards)
     layout = LAYOUTS[settings.layout](array, settings)
     if layout.rows != pin.rows:
         raise _changed(snapshot, pin, f"it makes {layout.rows:,} rows now, not {pin.rows:,}")
@@ -88,7 +90,7 @@ def check_boundaries(snapshot: Snapshot, settings: Settings) -> None:
 
 def require_boundaries(snapshot: Snapshot, purpose: str) -> None:
     require(
-        snapshot.manifest.boundaries,
+        snapshot.header.boundaries,
         f"{purpose} needs the boundaries of documents, and {snapshot.root.name!r} was imported "
         "from files that have none. Import them again with --force, naming their separator "
         "with --eos or --bos.",
@@ -99,13 +101,21 @@ def index_together(
     snapshots: Mapping[str, Snapshot], pins: Sequence[Pin], settings: Settings
 ) -> None:
     """Derive many sources' indexes in one go, so that they share the cores."""
+    if array := array_to_index(snapshots, pins, settings):
+        LAYOUTS[settings.layout](array, settings)
+
+
+def array_to_index(
+    snapshots: Mapping[str, Snapshot], pins: Sequence[Pin], settings: Settings
+) -> TokenArray | None:
+    """All that some sources hold, if the layout has indexes."""
     for dataset in dict.fromkeys(pin.dataset for pin in pins):
         check_boundaries(snapshots[dataset], settings)
-    layout = LAYOUTS[settings.layout]
-    known = [pin for pin in pins if pin.source in snapshots[pin.dataset].manifest.sources]
-    if layout.needs_boundaries and len(known) > 1:
-        arrays = [snapshots[pin.dataset].split(pin.source, settings.split).array for pin in known]
-        layout(concatenate(arrays), settings)
+    known = [pin for pin in pins if pin.source in snapshots[pin.dataset].header.sources]
+    if not (known and LAYOUTS[settings.layout].needs_boundaries):
+        return None
+    tables = (snapshots[pin.dataset].split(pin.source, settings.split) for pin in known)
+    return concatenate(list(map(TokenArray.of, tables)))
 
 
 def too_small(pin: Pin, settings: Settings) -> UsageError | NotFoundError:
@@ -123,16 +133,17 @@ def too_small(pin: Pin, settings: Settings) -> UsageError | NotFoundError:
 
 def _as_built(snapshot: Snapshot, build: Build, pin: Pin, settings: Settings) -> Pinned:
     """Fill in `pin` with as much of its source as `build` has made."""
-    array, digests = snapshot.split(pin.source, settings.split)
+    table = snapshot.split(pin.source, settings.split)
+    array = TokenArray.of(table)
     ends = build.ends.get(pin.source)
     if ends is not None:
         extents = {str(split): extent.shards for split, extent in ends.items()}
-        array = array.head(extents.get(settings.split, 0))
+        array = TokenArray.of(table, extents.get(settings.split, 0))
     layout = LAYOUTS[settings.layout](array, settings)
     filled = replace(
         pin,
         shards=len(array.shards),
-        digest=digests[len(array.shards)],
+        digest=table.digest(len(array.shards)),
         tokens=array.tokens,
         rows=layout.rows,
         build=build.id if pin.growing and ends is None else "",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from decimal import Context, Decimal
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,8 +26,27 @@ from tokenreel.wording import suggest
 Weights = Mapping[str, float]
 
 
+class Chosen(NamedTuple):
+    """The sources of a new run, before they are pinned."""
+
+    settings: Settings  # with their defaults filled in
+    pins: list[Pin]
+    weights: Weights | None
+    snapshots: dict[str, Snapshot]  # by the name that a pin gives
+
+
 def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
     """The plan of a new run, on the data as it is now."""
+    settings, unpinned, weights, snapshots = choose(catalog, dataset, settings)
+    index_together(snapshots, unpinned, settings)
+    pins = [first_pin(snapshots[pin.dataset], pin, settings) for pin in unpinned]
+    pins = _with_rows(pins, settings)
+    plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
+    ordering_of(plan)  # refuses a plan that has no steps, or lists rows that do not exist
+    return plan
+
+
+def choose(catalog: Catalog, dataset: str, settings: Settings) -> Chosen:
     main = catalog.open(dataset)
     settings = _with_defaults(settings, main)
     build = pinned_build(main, settings)
@@ -45,12 +65,7 @@ def resolve(catalog: Catalog, dataset: str, settings: Settings) -> Plan:
         len(unpinned) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,
         f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.",
     )
-    index_together(snapshots, unpinned, settings)
-    pins = [first_pin(snapshots[pin.dataset], pin, settings) for pin in unpinned]
-    pins = _with_rows(pins, settings)
-    plan = Plan(settings, tuple(pins), _phases(pins, weights, settings))
-    ordering_of(plan)  # refuses a plan that has no steps, or lists rows that do not exist
-    return plan
+    return Chosen(settings, unpinned, weights, snapshots)
 
 
 def chosen_sources(

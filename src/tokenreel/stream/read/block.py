@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, starts_of
+from tokenreel.arrays import NONE, Ints, starts_of
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan.plan import Pin
 
-NONE: Ints = np.empty(0, np.int64)
+ROW_BYTES = 64  # what a row's other columns count as, beside its tokens
 NO_STRETCHES: Ints = np.empty((0, 2), np.int64)
 
 
@@ -84,6 +84,11 @@ class RowBlock(NamedTuple):
     tokens: TokenColumns
     pins: Sequence[Pin] = ()  # of a growing plan: the shards now relied on, if they have changed
 
+    @property
+    def nbytes(self) -> int:
+        """About the memory that it takes."""
+        return self.tokens.ids.nbytes + len(self.rows.ids) * ROW_BYTES
+
     def loss_tokens(self) -> Ints:
         """How many targets each row has."""
         lengths = self.rows.lengths
@@ -107,7 +112,8 @@ class RowBlock(NamedTuple):
                 cursors=self.steps.cursors[step : next_step + 1],
                 rows=self.steps.rows[step:next_step],
             )
-            yield RowBlock(some, self.rows.part(row, next_row), self.tokens.part(token, next_token))
+            rows = self.rows.part(row, next_row)
+            yield RowBlock(some, rows, self.tokens.part(token, next_token), self.pins)
 
 
 def stretches_in(stretches: Ints, start: int, stop: int) -> Ints:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,15 +43,35 @@ class Collator:
         self.loss_tokens: list[int] = np.diff(starts_of(block.loss_tokens())[edges]).tolist()
         self.token_edges: list[int] = starts_of(block.rows.lengths)[edges].tolist()
         self.settings = settings
-        self._ids = block.tokens.ids
-        full = LAYOUTS[settings.layout].full_rows and (edges[1:] > edges[:-1]).all()
-        plain = full and not len(block.tokens.loss_gaps)
-        self._grid = None if plain else _Grid(block, edges, settings)
-        self.masks = self._grid.masks if self._grid else [Masks()] * len(self.loss_tokens)
+        self.edges = edges
+        self._block = block
+
+    @functools.cached_property
+    def masks(self) -> list[Masks]:
+        return self._grid.masks if self._grid else [Masks()] * len(self.loss_tokens)
+
+    @functools.cached_property
+    def segments(self) -> Sequence[Ints | None]:
+        """Those of each batch's masks."""
+        if not self.settings.document_mask:
+            return [None] * len(self.loss_tokens)
+        if not self.stacked:
+            return [masks.segments for masks in self.masks]
+        lengths = self.stacked.masks[0].segments
+        assert lengths is not None
+        return _cut(lengths, starts_of(lengths).searchsorted(self.edges * self.settings.seq_len))
+
+    @functools.cached_property
+    def stacked(self) -> "Collator | None":
+        """All the rows as one batch, if each of several batches is just some rows of that."""
+        ragged = self.settings.flatten or LAYOUTS[self.settings.layout].single_documents
+        if ragged or self._has_filler or len(self.edges) == 2:
+            return None
+        return Collator(self._block, self.edges[[0, -1]], self.settings)
 
     def narrow(self, batch: int) -> NarrowBatch:
         settings = self.settings
-        ids = self._ids[self.token_edges[batch] : self.token_edges[batch + 1]]
+        ids = self._block.tokens.ids[self.token_edges[batch] : self.token_edges[batch + 1]]
         grid = self._grid
         rows = grid.padded(batch, ids) if grid else ids.reshape(-1, settings.width)
         inputs = rows[:, :-1] if settings.shift else rows
@@ -59,6 +80,16 @@ class Collator:
             inputs = grid.joined(batch, inputs)
             targets = grid.joined(batch, targets) if settings.shift else inputs
         return NarrowBatch(inputs, targets, self.masks[batch])
+
+    @property
+    def _has_filler(self) -> bool:
+        return bool((self.edges[1:] == self.edges[:-1]).any())
+
+    @functools.cached_property
+    def _grid(self) -> "_Grid | None":
+        full = LAYOUTS[self.settings.layout].full_rows and not self._has_filler
+        plain = full and not len(self._block.tokens.loss_gaps)
+        return None if plain else _Grid(self._block, self.edges, self.settings)
 
 
 def input_lengths(lengths: Ints, settings: Settings) -> Ints:

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, starts_of
+from tokenreel.arrays import NONE, Ints, starts_of
 from tokenreel.store.array import Pieces
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.read.block import (
-    NONE,
     RowBlock,
     RowColumns,
     StepColumns,
@@ -43,7 +42,10 @@ def filled(block: RowBlock, ids: NDArray[Any], settings: Settings) -> RowBlock:
 def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[np.bool_]]:
     """The rows as parts of documents, and which of those are quarantined."""
     spans = selection.rows.spans
-    pieces = bound.array.pieces(spans.starts, spans.lengths)
+    if len(spans.documents):
+        pieces = Pieces(starts_of(spans.lengths), spans.documents, spans.offsets)
+    else:
+        pieces = bound.array.pieces(spans.starts, spans.lengths)
     step_starts = starts_of(spans.row_lengths)[starts_of(selection.step_rows)]
     steps = selection.steps.start + step_starts.searchsorted(pieces.edges[:-1], "right") - 1
     return pieces, bound.quarantine.holds(pieces.documents, steps)
@@ -66,10 +68,8 @@ def _row_columns(bound: BoundPlan, rows: Rows) -> RowColumns:
     columns = RowColumns(rows.sources, rows.ids, rows.spans.row_lengths)
     if not LAYOUTS[bound.settings.layout].single_documents:
         return columns
-    documents = bound.array.document_at(rows.spans.starts)
-    document_starts, _ = bound.array.document_spans(documents)
     return columns._replace(
-        documents=documents - bound.document_bases[rows.sources],
-        window_starts=rows.spans.starts - rows.crops - document_starts,
+        documents=rows.spans.documents - bound.document_bases[rows.sources],
+        window_starts=rows.spans.offsets - rows.crops,
         crop_offsets=rows.crops,
     )

@@ -1,30 +1,39 @@
 """The pure function: a rank's rows from a cursor on, as blocks. Servers and loaders both run it."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tokenreel.arrays import ceil_div, starts_of
+from tokenreel.arrays import ceil_div
 from tokenreel.errors import UnavailableError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.following import progress
 from tokenreel.stream.plan.plan import Plan
-from tokenreel.stream.read.block import RowBlock
+from tokenreel.stream.read.block import ROW_BYTES, RowBlock
 from tokenreel.stream.read.outline import filled, outline
 from tokenreel.stream.read.readahead import ReadAhead, Unread
 from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
-from tokenreel.stream.select.steps import select
+from tokenreel.stream.select.steps import Draw, Selection
 from tokenreel.stream.settings import MAX_BATCH_ROWS
 
 _MOST_SHARES = 64
-_MOST_BLOCK_STEPS = 256
-# The order costs little for each row but much for each call, so many blocks are selected at once.
-# A selected row takes memory, so where blocks are kept small, so are selections.
-_MOST_SELECTED_BLOCKS = 64
-_LEAST_SELECTED_ROWS = 4096
-_BLOCK_BYTES_A_SELECTED_ROW = 256
+MOST_BLOCK_STEPS = 256
+# The order costs little for a row but much for a call, so it is drawn for many blocks at once.
+_DRAWN_BLOCKS = 16
+_DRAWN_ROWS = range(64, 16_384)
 
-BlockBytes = Callable[[], int]  # asked again as the stream goes on
+
+class Portion(NamedTuple):
+    """The most that a block may hold. It always has at least one step."""
+
+    size: int  # in bytes
+    steps: int = MOST_BLOCK_STEPS
+
+
+ONE_STEP = Portion(0)
+Portions = Callable[[], Portion]  # asked again for each block
 
 
 class Request(NamedTuple):
@@ -43,10 +52,11 @@ class Waiting(NamedTuple):
     reason: str
 
 
-def stream(
-    binder: Binder, request: Request, block_bytes: BlockBytes
-) -> Iterator[RowBlock | Waiting]:
-    """Every step from the cursor on, across epochs. The first block is one step, to come soon."""
+def stream(binder: Binder, request: Request, portions: Portions) -> Iterator[RowBlock | Waiting]:
+    """Every step from the cursor on, across epochs. The first block is one step, to come soon.
+
+    Nothing here holds on to a block that it has given, since a server has thousands of streams.
+    """
     dataset, plan, cursor, share, max_steps = request
     pins = plan.pins
     while True:  # once for each state of a growing dataset
@@ -54,11 +64,15 @@ def stream(
         bound.check_has(pins)
         pins = bound.plan.pins
         steps = _ready_steps(bound, cursor, share, max_steps)
-        news = pins if plan.growing else ()
-        for block in read_steps(bound, cursor.seed, steps or range(0), share, block_bytes):
-            cursor = block.steps.cursors[-1]
-            yield block._replace(pins=news)
-            news = ()
+        blocks = read_steps(bound, cursor.seed, steps or range(0), share, portions)
+        if plan.growing:
+            yield from map(
+                functools.partial(RowBlock._replace, pins=pins), itertools.islice(blocks, 1)
+            )
+        yield from blocks
+        if steps:
+            timeline = bound.ordering.timeline
+            cursor = timeline.cursor(cursor.seed, timeline.unskipped(steps.stop))
         if steps is not None and bound.ordering.ended_by(steps.stop, max_steps):
             return
         while bound.is_current():
@@ -66,11 +80,26 @@ def stream(
 
 
 def read_steps(
-    bound: BoundPlan, seed: int, steps: range, share: Share, block_bytes: BlockBytes
+    bound: BoundPlan, seed: int, steps: range, share: Share, portions: Portions
 ) -> Iterator[RowBlock]:
     """No block crosses a skip or a change of batch size."""
-    unread = _unread(bound, seed, steps, share, block_bytes)
-    return (filled(block, ids, bound.settings) for block, ids in ReadAhead(bound.array, unread))
+    unread = _unread(bound, seed, steps, share, portions)
+    fill = functools.partial(filled, settings=bound.settings)
+    return itertools.starmap(fill, ReadAhead(bound.array, unread))
+
+
+def largest_step_bytes(binder: Binder, request: Request) -> int:
+    """About the most that a block needs for one of a stream's steps."""
+    bound = binder.bind(request.dataset, request.plan)
+    first = (_ready_steps(bound, request.cursor, request.share, request.max_steps) or range(1))[0]
+    return _step_bytes(
+        bound, request.share, max(bound.ordering.batch_sizes(first, request.max_steps))
+    )
+
+
+def _step_bytes(bound: BoundPlan, share: Share, batch_size: int) -> int:
+    row = bound.settings.width * bound.array.dtype.itemsize + ROW_BYTES
+    return ceil_div(batch_size, share.world_size) * row
 
 
 def read_whole_steps(bound: BoundPlan, steps: range) -> Iterator[RowBlock]:
@@ -82,7 +111,8 @@ def read_whole_steps(bound: BoundPlan, steps: range) -> Iterator[RowBlock]:
         f"this reads whole steps, which can have up to {_MOST_SHARES * MAX_STEP_TOKENS:,} tokens.",
     )
     for rank in range(shares):
-        yield from read_steps(bound, bound.settings.seed, steps, Share(rank, shares), lambda: 2**22)
+        share = Share(rank, shares)
+        yield from read_steps(bound, bound.settings.seed, steps, share, lambda: Portion(2**22))
 
 
 def _ready_steps(
@@ -101,39 +131,32 @@ def _ready_steps(
 
 
 def _unread(
-    bound: BoundPlan, seed: int, steps: range, share: Share, block_bytes: BlockBytes
+    bound: BoundPlan, seed: int, steps: range, share: Share, portions: Portions
 ) -> Iterator[Unread]:
-    for some, block_steps in _selections(bound, steps, share, block_bytes):
-        selection = select(bound, seed, some, share)
-        spans = selection.rows.spans
-        span_starts = starts_of(spans.counts)
-        row = 0
-        for block in outline(bound, seed, selection).split(block_steps):
-            next_row = row + len(block.rows.ids)
-            own = slice(span_starts[row], span_starts[next_row])
-            yield Unread(block, spans.starts[own], spans.lengths[own])
-            row = next_row
-
-
-def _selections(
-    bound: BoundPlan, steps: range, share: Share, block_bytes: BlockBytes
-) -> Iterator[tuple[range, int]]:
-    """The steps to select at a time, which grow in number, and how many go in a block."""
     timeline = bound.ordering.timeline
-    count = 1
     for run in timeline.delivered(steps):
         batch_size = timeline.batch_size(run.start)
-        step_rows = ceil_div(batch_size, share.world_size)
-        step_bytes = step_rows * bound.settings.width * bound.array.dtype.itemsize
+        size = _step_bytes(bound, share, batch_size)
+        draw = None
         while run:
-            size = block_bytes()
-            block_steps = min(max(size // step_bytes, 1), _MOST_BLOCK_STEPS)
-            rows = max(size // _BLOCK_BYTES_A_SELECTED_ROW, _LEAST_SELECTED_ROWS)
-            blocks = min(max(rows // (block_steps * step_rows), 1), _MOST_SELECTED_BLOCKS)
-            most = block_steps * blocks
-            if bound.settings.bucket_steps:  # this sorts the rows of all ranks, which share that
-                most = min(most, MAX_BATCH_ROWS // batch_size)
-            count = min(count, most)
-            yield run[:count], block_steps
+            portion = ONE_STEP if run.start == steps.start else portions()
+            count = max(min(portion.size // size, portion.steps, MOST_BLOCK_STEPS, len(run)), 1)
+            if not draw or run[count - 1] not in draw.steps:
+                drawn = run[: _steps_to_draw(bound, share, batch_size, count)]
+                draw = Draw.of(bound, seed, drawn, share)
+            yield _outlined(bound, seed, draw.selection(bound, seed, run[:count]))
             run = run[count:]
-            count = max(count * 4, block_steps)
+
+
+def _steps_to_draw(bound: BoundPlan, share: Share, batch_size: int, block_steps: int) -> int:
+    step_rows = ceil_div(batch_size, share.world_size)
+    rows = min(max(block_steps * step_rows * _DRAWN_BLOCKS, _DRAWN_ROWS.start), _DRAWN_ROWS.stop)
+    steps = rows // step_rows
+    if bound.settings.bucket_steps:  # this sorts the rows of all ranks
+        steps = min(steps, block_steps * 4, MAX_BATCH_ROWS // batch_size)
+    return max(steps, block_steps)
+
+
+def _outlined(bound: BoundPlan, seed: int, selection: Selection) -> Unread:
+    spans = selection.rows.spans
+    return Unread(outline(bound, seed, selection), spans.starts, spans.lengths)

@@ -1,12 +1,13 @@
 """Turns a narrow batch into a model's inputs. Every array returned is newly allocated."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from tokenreel.arrays import Ints, starts_of
+from tokenreel.arrays import Ints, joined, starts_of
 from tokenreel.stream.read.block import fill
-from tokenreel.stream.read.collate import NarrowBatch
+from tokenreel.stream.read.collate import Collator, NarrowBatch
 from tokenreel.stream.settings import Settings
 
 IGNORED = -100  # the target that cross-entropy skips
@@ -33,10 +34,20 @@ def widen(batch: NarrowBatch, settings: Settings) -> dict[str, Any]:
     return inputs
 
 
+def widen_all(collator: Collator) -> list[dict[str, Any]]:
+    """Every batch of a block. Where it can, this widens them as one, and gives each its rows."""
+    settings = collator.settings
+    if not (stacked := collator.stacked):
+        return [widen(collator.narrow(i), settings) for i in range(len(collator.loss_tokens))]
+    inputs = widen(stacked.narrow(0), settings).items()
+    edges = itertools.pairwise(collator.edges.tolist())
+    return [{key: array[first:stop] for key, array in inputs} for first, stop in edges]
+
+
 def _positions(segments: Ints, shape: tuple[int, ...]) -> Ints:
-    lengths = segments.tolist()
-    ramp = np.arange(max(lengths))
-    return np.concatenate([ramp[:length] for length in lengths]).reshape(shape)
+    ramp = np.arange(segments.max())
+    positions = joined(ramp.view(np.uint8), np.zeros_like(segments), segments * ramp.itemsize)
+    return positions.view(np.int64).reshape(shape)
 
 
 def boundaries(queries: Any, keys: Any, longest: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import Ints, groups
+from tokenreel.arrays import Ints
 from tokenreel.order.keys import as_keys, derive
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts.base import Spans
@@ -19,25 +19,36 @@ class Rows(NamedTuple):
     crops: Ints  # (rows,) the tokens that `crop` took from the front of each
 
 
+class Drawn(NamedTuple):
+    """Some rows of a run, as far as its order says. That reads no file."""
+
+    positions: Ints  # (rows,)
+    sources: Ints  # (rows,)
+    ids: Ints  # (rows,)
+
+    @classmethod
+    def at(cls, bound: BoundPlan, seed: int, positions: Ints) -> "Drawn":
+        return cls(positions, *bound.ordering.rows(seed, positions))
+
+    def part(self, first: int, stop: int) -> "Drawn":
+        return Drawn._make(column[first:stop] for column in self)
+
+
 def rows_at(bound: BoundPlan, seed: int, positions: Ints) -> Rows:
+    return cut(bound, seed, Drawn.at(bound, seed, positions))
+
+
+def cut(bound: BoundPlan, seed: int, drawn: Drawn) -> Rows:
     ordering = bound.ordering
-    sources, ids = ordering.rows(seed, positions)
-    spans = _cut(bound, sources, ids)
+    positions, sources, ids = drawn
+    spans = bound.layout.cut(bound.shard_bases[sources], ids)
     if not bound.settings.crop:
         return Rows(sources, ids, spans, np.zeros_like(ids))
     epochs, _ = ordering.timeline.epochs.places(positions)
     keys = derive(derive(ordering.source_keys(seed, "crop")[sources], epochs), ids)
     choices = np.clip(spans.lengths - 2, 0, bound.settings.crop) + 1  # one pair is always left
     crops = (keys % as_keys(choices)).astype(np.int64)
-    cropped = Spans(spans.counts, spans.starts + crops, spans.lengths - crops)
+    cropped = spans._replace(
+        starts=spans.starts + crops, lengths=spans.lengths - crops, offsets=spans.offsets + crops
+    )
     return Rows(sources, ids, cropped, crops)
-
-
-def _cut(bound: BoundPlan, sources: Ints, ids: Ints) -> Spans:
-    if len(bound.sources) == 1 or not len(ids):
-        return bound.sources[0].layout.cut(ids)
-    found = []
-    for source, where in groups(sources):
-        counts, starts, lengths = bound.sources[source].layout.cut(ids[where])
-        found.append([np.repeat(where, counts), bound.token_bases[source] + starts, lengths])
-    return Spans.from_table(np.concatenate(found, axis=1), len(ids))

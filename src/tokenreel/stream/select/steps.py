@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import Ints
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.order.keys import derive, root_key
 from tokenreel.order.permutation import permute
 from tokenreel.stream.bound import BoundPlan
-from tokenreel.stream.select.rows import Rows, rows_at
+from tokenreel.stream.select.rows import Drawn, Rows, cut, rows_at
 from tokenreel.stream.select.share import Share
 
 
@@ -20,9 +20,27 @@ class Selection(NamedTuple):
     rows: Rows
 
 
+class Draw(NamedTuple):
+    """The same, before the rows' tokens are looked up."""
+
+    steps: range
+    row_starts: Ints  # (steps + 1,) where each step's rows start in `drawn`
+    drawn: Drawn
+
+    @classmethod
+    def of(cls, bound: BoundPlan, seed: int, steps: range, share: Share) -> "Draw":
+        step_rows, positions = positions_of(bound, seed, steps, share)
+        return cls(steps, starts_of(step_rows), Drawn.at(bound, seed, positions))
+
+    def selection(self, bound: BoundPlan, seed: int, steps: range) -> Selection:
+        """Of some of its steps."""
+        edges = self.row_starts[steps.start - self.steps.start :][: len(steps) + 1]
+        rows = cut(bound, seed, self.drawn.part(edges[0], edges[-1]))
+        return Selection(steps, edges[1:] - edges[:-1], rows)
+
+
 def select(bound: BoundPlan, seed: int, steps: range, share: Share) -> Selection:
-    step_rows, positions = positions_of(bound, seed, steps, share)
-    return Selection(steps, step_rows, rows_at(bound, seed, positions))
+    return Draw.of(bound, seed, steps, share).selection(bound, seed, steps)
 
 
 def positions_of(bound: BoundPlan, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:

@@ -1,0 +1,135 @@
+"""Turns a shard's entry into files that can be read."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenreel.arrays import Ints, bounded_parts
+from tokenreel.errors import DataError
+from tokenreel.store.checksums import checksums_size, seed_of
+from tokenreel.store.entries import decode_entry
+from tokenreel.store.files import REPAIR
+from tokenreel.store.manifest import File
+from tokenreel.store.ranges.choice import read_with, should_map
+from tokenreel.store.ranges.local import LocalFile
+from tokenreel.store.ranges.policy import FilePolicy
+from tokenreel.store.ranges.stored import Checksums, Readable, StoredFile
+from tokenreel.store.ranges.tracked import TrackedFile
+from tokenreel.store.ranges.verified import read_range
+from tokenreel.store.shard import END
+
+_TOKENS_AT_ONCE = 2**21
+_MOST_RECENT = 2048  # shards that are kept open, apart from those that are tracked
+
+
+@dataclass(eq=False, slots=True)
+class ShardFiles:
+    """The files of one shard."""
+
+    tokens: StoredFile
+    ends: StoredFile
+    open_origins: Callable[[], StoredFile]  # no batch needs them
+    line_offset: int
+    token_size: int
+
+    def read_ends(self) -> Ints:
+        return read_ends(self.ends, self.tokens.size // self.token_size)
+
+    def documents_in_turn(self) -> Iterator[tuple[NDArray[Any], Ints]]:
+        """Its documents, many at a time: their tokens, and where each starts, then the total."""
+        size = self.token_size
+        edges = np.append(0, self.read_ends())
+        for part in bounded_parts(np.diff(edges), _TOKENS_AT_ONCE):
+            own = edges[part.start : part.stop + 1]
+            data = read_range(self.tokens, own[0] * size, (own[-1] - own[0]) * size)
+            yield data.view(f"<u{size}"), own - own[0]
+
+    def check_sizes(self) -> None:
+        for file in (self.tokens, self.ends, self.open_origins()):
+            file.check_size()
+        if self.tokens.checksums:
+            self.tokens.checksums.file.check_size()
+
+
+def read_ends(file: StoredFile, tokens: int) -> Ints:
+    """All the document ends of a shard that has this many tokens."""
+    ends = read_range(file, 0, file.size).view(END)
+    if ends[0] <= 0 or ends[-1] != tokens or (ends[1:] <= ends[:-1]).any():
+        raise not_rising(file)
+    return ends
+
+
+def not_rising(file: Readable) -> DataError:
+    return DataError(
+        f"{file.path} is wrong: its document ends do not rise to the shard's length. {REPAIR}"
+    )
+
+
+class Opener:
+    """Opens the files of one dataset, for all its snapshots. That takes no system call."""
+
+    def __init__(self, root: Path, policy: FilePolicy) -> None:
+        self.root = root
+        self.policy = policy
+        self.mapped_size = 0  # what all its tokens would take of the room for mappings
+        self._read_with = read_with()
+        self._check_inside = functools.cache(policy.check_inside)
+        self._tracked: dict[bytes, ShardFiles] = {}  # these remember what they have seen
+        self._recent: dict[bytes, ShardFiles] = {}
+
+    def shard(self, entry: bytes, token_size: int) -> ShardFiles:
+        if found := self._recent.get(entry) or self._tracked.get(entry):
+            return found
+        shard = self._open_shard(entry, token_size)
+        if isinstance(shard.tokens, TrackedFile):
+            return self._tracked.setdefault(entry, shard)
+        if len(self._recent) >= _MOST_RECENT:
+            self._recent = {}
+        self._recent[entry] = shard
+        return shard
+
+    def keep_only(self, entries: Iterable[bytes]) -> bool:
+        """Forget the shards that a rebuild has deleted. Gives whether any had been opened."""
+        opened = self._tracked.keys() | self._recent.keys()
+        gone = opened.difference(entries) if opened else opened
+        for entry in gone:
+            self._tracked.pop(entry, None)
+            self._recent.pop(entry, None)
+        return bool(gone)
+
+    def file(self, file: File, tracked: bool = False, hash_first: bool = False) -> StoredFile:
+        policy = self.policy
+        if policy.elsewhere:
+            return policy.elsewhere(self.root, file)
+        if tracked or policy.hash_first:
+            opened: LocalFile = TrackedFile(
+                self.root, file, policy, hash_first or policy.hash_first
+            )
+        else:
+            opened = LocalFile(self.root, file, policy)
+        folder = opened.path.rpartition(os.sep)[0]
+        if policy.within:
+            self._check_inside(opened.path if file.outside else folder, bool(file.outside))
+        opened.mapped = should_map(self._read_with, folder, self.mapped_size)
+        return opened
+
+    def _open_shard(self, data: bytes, token_size: int) -> ShardFiles:
+        entry = decode_entry(data)
+        tracked = not entry.checksums
+        tokens = self.file(entry.tokens.whole("tokens"), tracked)
+        ends = self.file(entry.ends.whole("ends"), tracked, hash_first=True)  # it is small
+        if entry.checksums:
+            checksums = self.file(entry.checksums.whole("checksums"))
+            tokens.checksums = Checksums(checksums, 0, seed_of(tokens.sha256))
+            ends.checksums = Checksums(checksums, checksums_size(tokens.size), seed_of(ends.sha256))
+
+        def open_origins() -> StoredFile:
+            return self.file(entry.origins.whole("origins"))
+
+        return ShardFiles(tokens, ends, open_origins, entry.line_offset, token_size)

@@ -1,0 +1,1 @@
+"""Reads "these ranges of these files, verified", wherever the files are kept."""

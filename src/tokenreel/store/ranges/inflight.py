@@ -1,0 +1,65 @@
+"""Makes many calls to a file system: in turn while they are quick, and together once they wait."""
+
+import operator
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_THREADS = 64
+# In seconds. Threads cost more than they save, unless calls wait for longer than this.
+_PATIENCE = 1e-3
+_PATIENCE_A_CALL = 50e-6
+
+
+def in_flight(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Like `list(map(call, items))`, with the latency of a slow disk or a network hidden."""
+    results: list[R] = []
+    if not items:
+        return results
+    started = time.perf_counter()
+    worked = time.thread_time()
+    look_at = started + _PATIENCE
+    for item in items:
+        if (now := time.perf_counter()) > look_at:
+            waited = now - started - (time.thread_time() - worked)
+            spare = _PATIENCE + _PATIENCE_A_CALL * len(results) - waited
+            if spare < 0:
+                return results + _on_threads(call, items[len(results) :])
+            look_at = now + spare
+        results.append(call(item))
+    return results
+
+
+def _on_threads(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Its threads are daemons, and its own, so neither a fork nor a hung disk harms others."""
+    results: list[R | None] = [None] * len(items)
+    errors: list[Exception] = []
+    left = iter(range(len(items)))
+
+    def work() -> None:
+        for number in left:
+            try:
+                results[number] = call(items[number])
+            except Exception as error:
+                errors.append(error)
+            if errors:
+                return
+
+    threads: list[threading.Thread] = []
+    while len(threads) < _THREADS - 1 and operator.length_hint(left) > 1:
+        thread = threading.Thread(target=work, name="tokenreel-read", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the process may have no more
+            break
+        threads.append(thread)
+    work()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return cast(list[R], results)

@@ -1,0 +1,32 @@
+"""What a server lets a dataset's files be."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenreel.errors import AccessError, DataError
+from tokenreel.store.manifest import File
+from tokenreel.store.ranges.stored import StoredFile
+
+
+class FilePolicy(NamedTuple):
+    """Where a dataset's files may be, and how far they are believed."""
+
+    within: tuple[Path, ...] = ()  # if any: no link or import may lead out of these folders
+    hash_first: bool = False  # check a file's sha256 before its first use
+    elsewhere: Callable[[Path, File], StoredFile] | None = None  # finds files that are not local
+
+    def check_inside(self, path: str | Path, imported: bool = False) -> None:
+        real = Path(os.path.realpath(path))
+        if not self.within or any(map(real.is_relative_to, self.within)):
+            return
+        if imported:
+            raise AccessError(
+                f"this dataset's tokens are in {path}, outside the server's root. Have the "
+                "operator add an --allow for that folder."
+            )
+        raise DataError(
+            f"{path} leads out of the server's root by a symbolic link. Put the file itself "
+            "there, or have the operator add an --allow."
+        )

@@ -1,0 +1,104 @@
+"""A split's shards, packed into a few arrays, so that 150,000 need no Python object each."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenreel.arrays import Ints
+from tokenreel.store.entries import encode_entry
+from tokenreel.store.manifest import Dtype, Shard
+from tokenreel.store.opener import Opener, ShardFiles
+from tokenreel.store.shard import DTYPES, END
+
+_DIGEST_SIZE = 32
+
+
+class PackedShards(NamedTuple):
+    """What the manifest says of a split's shards."""
+
+    entries: memoryview  # each shard's files, end to end
+    starts: memoryview  # int64 (shards + 1, 3): where each starts in those, in tokens, in documents
+    digests: memoryview  # (shards + 1,) the k-th pins the tokens and boundaries of the first k
+
+    @classmethod
+    def empty(cls, dtype: Dtype) -> "PackedShards":
+        first = hashlib.sha256(dtype.encode()).digest()
+        return cls(memoryview(b""), memoryview(bytes(3 * END.itemsize)), memoryview(first))
+
+    def extended(self, root: Path, dtype: Dtype, shards: Sequence[Shard]) -> "PackedShards":
+        entries = [encode_entry(root, dtype, shard) for shard in shards]
+        sizes = [(len(e), s.tokens, s.documents) for e, s in zip(entries, shards, strict=True)]
+        starts = np.frombuffer(self.starts, END)[-3:] + np.cumsum(sizes, axis=0)
+        digests = [bytes(self.digests[-_DIGEST_SIZE:])]
+        for shard in shards:
+            text = digests[-1].hex() + shard.files["tokens"].sha256 + shard.files["ends"].sha256
+            digests.append(hashlib.sha256(text.encode()).digest())
+        return PackedShards(
+            memoryview(b"".join([self.entries, *entries])),
+            memoryview(b"".join([self.starts, starts.astype(END).data])),
+            memoryview(b"".join([self.digests, *digests[1:]])),
+        )
+
+
+class ShardTable:
+    """One split of a source. A shard's files are opened when they are asked for."""
+
+    def __init__(self, packed: PackedShards, dtype: Dtype, opener: Opener) -> None:
+        self.packed = packed
+        self.dtype = dtype
+        self._opener = opener
+        self._token_size = DTYPES[dtype].itemsize
+        starts = np.frombuffer(packed.starts, END).reshape(-1, 3).T.copy()
+        self._entry_starts, self.token_starts, self.document_starts = starts  # (shards + 1,)
+        # Tables with a line for each of the first shards, which stay true as more are added.
+        self.derived: dict[Hashable, Ints] = {}
+
+    def __len__(self) -> int:
+        return len(self.token_starts) - 1
+
+    def __getitem__(self, shard: int) -> ShardFiles:
+        return self._opener.shard(self.entry(shard), self._token_size)
+
+    def entry(self, shard: int) -> bytes:
+        starts = self._entry_starts
+        return self.packed.entries[starts[shard] : starts[shard + 1]].tobytes()
+
+    def digest(self, shards: int) -> str:
+        """It pins the tokens and boundaries of the first shards. Empty if there are fewer."""
+        return self.packed.digests[shards * _DIGEST_SIZE :][:_DIGEST_SIZE].hex()
+
+    def extended(self, shards: Sequence[Shard]) -> "ShardTable":
+        packed = self.packed.extended(self._opener.root, self.dtype, shards)
+        table = ShardTable(packed, self.dtype, self._opener)
+        table.derived = self.derived
+        return table
+
+
+class Prefix(NamedTuple):
+    """The first shards of a split."""
+
+    table: ShardTable
+    shards: int
+
+
+class Shards:
+    """The shards of several prefixes, numbered end to end."""
+
+    def __init__(self, prefixes: Sequence[Prefix]) -> None:
+        self.prefixes = prefixes
+        self._starts = list(itertools.accumulate((p.shards for p in prefixes), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, shard: int) -> ShardFiles:
+        prefix = bisect.bisect_right(self._starts, shard) - 1
+        return self.prefixes[prefix].table[shard - self._starts[prefix]]
+
+    def __iter__(self) -> Iterator[ShardFiles]:
+        return map(self.__getitem__, range(len(self)))

@@ -1,0 +1,65 @@
+"""How far to read ahead: by what the training loop has lately consumed."""
+
+import time
+from collections import deque
+
+from tokenreel.stream.read.stream import MOST_BLOCK_STEPS, Portion
+
+_SECONDS = 10  # of consumption are kept in hand, since a frozen server is left after 7
+_LEAST_STEPS = 2
+_MOST_BYTES = 2**25
+# A block has a large fixed cost, at both ends.
+_LEAST_BLOCK_BYTES = 2**18
+_MOST_BLOCK_BYTES = 2**22
+_MOST_MADE_BYTES = 2**20  # so that what is widened at once is still in the processor's cache
+
+
+class Appetite:
+    """For one stream. `prefetch_steps`, if given, is how many steps to hold whatever the pace.
+
+    After one step of 32 KiB, it asks for eight at a time, whenever fewer than two are left:
+
+    >>> appetite = Appetite(prefetch_steps=None)
+    >>> appetite.saw(steps=1, size=32 * 1024)
+    >>> appetite.took(1)
+    >>> appetite.portion().steps, appetite.has_room(held=1), appetite.has_room(held=2)
+    (8, True, False)
+    """
+
+    def __init__(self, prefetch_steps: int | None) -> None:
+        self._fixed = prefetch_steps
+        self._step_bytes = _LEAST_BLOCK_BYTES
+        self._takes: deque[tuple[float, int]] = deque()  # each a time, and a number of steps
+        self._recent = 0  # their steps
+
+    def saw(self, steps: int, size: int) -> None:
+        """A block has come, of this many bytes."""
+        self._step_bytes = max(size // steps, 1)
+
+    def took(self, steps: int) -> None:
+        now = time.monotonic()
+        self._takes.append((now, steps))
+        self._recent += steps
+        while self._takes[0][0] < now - _SECONDS:
+            self._recent -= self._takes.popleft()[1]
+
+    def has_room(self, held: int) -> bool:
+        """Whether to ask for another block, with this many steps in hand."""
+        if self._fixed:
+            return held + self.portion().steps <= self._fixed
+        return held < max(min(self._recent, self._steps_in(_MOST_BYTES)), _LEAST_STEPS)
+
+    def portion(self) -> Portion:
+        """What to ask for."""
+        if self._fixed:
+            steps = max(self._fixed // 4, 1)
+        else:
+            steps = max(self._recent // 4, self._steps_in(_LEAST_BLOCK_BYTES))
+        return Portion(_MOST_BLOCK_BYTES, min(steps, MOST_BLOCK_STEPS))
+
+    def steps_to_make(self) -> int:
+        """How many to widen at once."""
+        return max(min(self._recent // 16, self._steps_in(_MOST_MADE_BYTES)), 1)
+
+    def _steps_in(self, size: int) -> int:
+        return max(size // self._step_bytes, 1)
