@@ -1,11 +1,24 @@
 import argparse
 import logging
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 import tokenreel
-from benchmarks import building, cold, formats, padding, reading, server, starts, waiting
+from benchmarks import (
+    building,
+    cold,
+    formats,
+    latency,
+    padding,
+    ranks,
+    reading,
+    server,
+    shards,
+    starts,
+    waiting,
+)
 from benchmarks.chart import write_chart
 from benchmarks.corpus import make_corpus
 from benchmarks.environments import switch_off_telemetry
@@ -16,6 +29,7 @@ _OWN_CORPUS = Path("data/benchmark-corpus")
 _SECTIONS = {
     "building": building.bench_building,
     "formats": formats.bench_formats,
+    "row": reading.bench_row,
     "reading": reading.bench_reading,
     "options": reading.bench_options,
     "commits": reading.bench_commits,
@@ -28,7 +42,10 @@ _SECTIONS = {
 if sys.platform == "linux":
     _SECTIONS |= {
         "crowd": server.bench_crowd,
-        "huge": server.bench_huge,
+        "shards": shards.bench_shards,
+        "latency": latency.bench_latency,
+        "holding": ranks.bench_holding,
+        "ranks": ranks.bench_ranks,
         "cold": cold.bench_cold,
         "sizes": formats.bench_sizes,
     }
@@ -59,6 +76,7 @@ for name in ("tokenizer.json", "config.json"):
 
 _OWN_CORPUS.parent.mkdir(exist_ok=True)  # on the project's disk, since /tmp may be in memory
 with tempfile.TemporaryDirectory(dir=_OWN_CORPUS.parent.absolute()) as scratch:
+    os.environ["TOKENREEL_CACHE"] = str(Path(scratch, "cache"))
     dataset = Path(scratch, "root", "corpus")
     tokenreel.build(files, tokenizer=tokenizer, out=dataset, progress=False)
     peers = not arguments.no_peers

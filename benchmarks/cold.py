@@ -38,6 +38,8 @@ def bench_cold(bench: Bench) -> None:
 
 
 def _compare(title: str, dataset: Path, flat: Path, rows: int, rounds: int) -> None:
+    shape = 32, SEQ_LEN
+
     def rate(items: Iterator[object], count: int) -> float:
         _evict(dataset.parent)
         started = time.perf_counter()
@@ -47,7 +49,9 @@ def _compare(title: str, dataset: Path, flat: Path, rows: int, rounds: int) -> N
 
     def remote() -> float:
         with serving(dataset.parent) as server:  # a new process, so that nothing stays mapped
-            batches = readers.tokenreel(dataset.name, 32, server=server.address, seed=next(seeds))
+            batches = readers.tokenreel(
+                dataset.name, *shape, server=server.address, seed=next(seeds)
+            )
             measured = rate(batches, rows // 32)
             io = Path(f"/proc/{server.pid}/io").read_text()
         if int(re.search(r"read_bytes: (\d+)", io)[1]) < rows * SEQ_LEN * 2 * 0.9:
@@ -56,7 +60,7 @@ def _compare(title: str, dataset: Path, flat: Path, rows: int, rounds: int) -> N
 
     seeds = itertools.count(rows)  # other rows each time: a virtual disk's host has a cache too
     contenders = {
-        "memmap loop": lambda: rate(readers.memmap_loop(flat, 32, next(seeds)), rows // 32),
+        "memmap loop": lambda: rate(readers.memmap_loop(flat, *shape, next(seeds)), rows // 32),
         "tokenreel, remote": remote,
         f"direct reads, {_THREADS} threads": lambda: rate(
             _direct(flat, rows, next(seeds)), _THREADS

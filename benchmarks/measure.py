@@ -1,6 +1,7 @@
 """Runs contenders in turn, so that a noisy machine affects them alike."""
 
 import contextlib
+import re
 import statistics
 import subprocess
 import sys
@@ -26,9 +27,11 @@ medians: dict[str, dict[str, float]] = {}  # of each table so far
 
 
 @contextlib.contextmanager
-def serving(root: Path, env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[str]]:
+def serving(
+    root: Path, *flags: str, env: dict[str, str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
     """A data server in its own process, with its `address`."""
-    command = [*TOKENREEL, "serve", root, "--listen", "127.0.0.1:0"]
+    command = [*TOKENREEL, "serve", root, "--listen", "127.0.0.1:0", *flags]
     with subprocess.Popen(
         command, **QUIET | {"stdout": subprocess.PIPE}, text=True, env=env
     ) as server:
@@ -36,7 +39,13 @@ def serving(root: Path, env: dict[str, str] | None = None) -> Iterator[subproces
             server.address = server.stdout.readline().split()[-1]
             yield server
         finally:
-            server.kill()
+            server.terminate()
+
+
+def status(process: int | str, field: str) -> float:
+    """One of the sizes in /proc/PID/status, in MB."""
+    text = Path(f"/proc/{process}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", text)[1]) * 1024 / 1e6
 
 
 def compare(
@@ -46,12 +55,18 @@ def compare(
     rounds: int,
     peers: Sequence[str] = (),
 ) -> None:
+    """Measure them in turn, after a round to warm up, and `show` the results."""
+    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)]
+    show(title, unit, results[1:], peers)
+
+
+def show(title: str, unit: str, results: list[dict[str, float]], peers: Sequence[str] = ()) -> None:
     """Print medians and ranges: of each contender, of its ratio to the first within a round, and
     of its ratio to that round's best of `peers`.
     """
-    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds + 1)][1:]
-    first = next(iter(contenders))
-    print(f"\n{title}, {rounds} rounds")
+    contenders = list(results[0])
+    first = contenders[0]
+    print(f"\n{title}, {len(results)} rounds")
     print(f"{'':32}{unit:24}{'to the first':24}{'to the best peer' * bool(peers)}".rstrip())
     medians[title] = {name: statistics.median(r[name] for r in results) for name in contenders}
     for name in contenders:

@@ -11,12 +11,20 @@ from pathlib import Path
 
 import tokenreel
 from benchmarks.environments import python_of
-from benchmarks.measure import Bench, compare, serving
+from benchmarks.measure import QUIET, TOKENREEL, Bench, compare, serving, show
 from tests.compat.installed import environment_of
 from tokenreel.store.ranges.local import release_files
 
 SEQ_LEN = 2048
+ONE_ROW = {"rows": 1, "seq_len": 8192}
+ONE_RANK = {"rank": 7, "world_size": 1024}
 _SECONDS = 1.5
+_GPT2_EOS = 50256
+_OPTIONS = {
+    "packed": {},
+    "document_mask": {"document_mask": True},
+    "bestfit": {"layout": "bestfit"},
+}
 
 
 class Reader(subprocess.Popen):
@@ -29,33 +37,60 @@ class Reader(subprocess.Popen):
         env: dict[str, str] | None = None,
         **options: object,
     ) -> None:
+        options = {"seq_len": SEQ_LEN} | options
         script = Path(__file__).with_name("readers.py")
         command = [python, "-P", script, name, json.dumps(options, default=str)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         super().__init__(command, text=True, env=env, **pipes)
-        self.cpu: list[float] = []
+        self.by_process: list[float] = []
+        self.by_thread: list[float] = []
 
     def __call__(self, seconds: float = _SECONDS) -> float:
         print(seconds, file=self.stdin, flush=True)
         if not (line := self.stdout.readline()):
             sys.exit(f"This reader failed: {self.args}")
-        rate, cpu = json.loads(line)
-        self.cpu.append(cpu)
+        rate, by_process, by_thread = json.loads(line)
+        self.by_process.append(by_process)
+        self.by_thread.append(by_thread)
         return rate
 
 
+def bench_row(bench: Bench) -> None:
+    """One row of four-byte tokens a step, as a rank of a large run reads."""
+    dataset = bench.dataset.with_name("wide")
+    flat = write_flat(bench.dataset, "uint32")
+    flags = "--format=nanogpt", "--dtype=uint32", f"--eos={_GPT2_EOS}", "--out", dataset
+    subprocess.run([*TOKENREEL, "import", flat, *flags], check=True, **QUIET)
+    with serving(dataset.parent, "--allow", str(flat.parent)) as server:
+        _against_others("Reading 1 x 8192", bench, flat, dataset, server.address, ONE_ROW, ONE_RANK)
+        remote = {"dataset": dataset.name, "server": server.address} | ONE_ROW | ONE_RANK
+        readers = {name: Reader("tokenreel", **remote | case) for name, case in _OPTIONS.items()}
+        _compare("Reading 1 x 8192 remotely, by option", readers, bench.rounds)
+
+
 def bench_reading(bench: Bench) -> None:
-    flat, dataset = write_flat(bench.dataset), bench.dataset
-    peers = {name: python_of(name) for name in ("litdata", "grain", "datasets") if bench.peers}
-    with serving(dataset.parent) as server:
+    flat = write_flat(bench.dataset)
+    with serving(bench.dataset.parent) as server:
         for rows in (32, 8):
-            remote = {"dataset": dataset.name, "server": server.address}
-            readers = {
-                "memmap loop": Reader("memmap_loop", flat=flat, rows=rows),
-                "tokenreel, embedded": Reader("tokenreel", flat=flat, dataset=dataset, rows=rows),
-                "tokenreel, remote": Reader("tokenreel", flat=flat, **remote, rows=rows),
-            } | {name: Reader(name, python, flat=flat, rows=rows) for name, python in peers.items()}
-            _compare(f"Reading {rows} x {SEQ_LEN}", readers, bench.rounds, list(peers))
+            title = f"Reading {rows} x {SEQ_LEN}"
+            _against_others(title, bench, flat, bench.dataset, server.address, {"rows": rows}, {})
+
+
+def _against_others(
+    title: str, bench: Bench, flat: Path, dataset: Path, server: str, shape: dict, rank: dict
+) -> None:
+    peers = {name: python_of(name) for name in ("litdata", "grain", "datasets") if bench.peers}
+    usual = {"flat": flat} | shape
+    remote = {"dataset": dataset.name, "server": server}
+    readers = {
+        "memmap loop": Reader("memmap_loop", **usual),
+        "tokenreel, embedded": Reader("tokenreel", dataset=dataset, **usual, **rank),
+        "tokenreel, remote": Reader("tokenreel", **remote, **usual, **rank),
+    } | {name: Reader(name, python, **usual) for name, python in peers.items()}
+    _compare(title, readers, bench.rounds, list(peers))
+    rounds = zip(*(reader.by_thread[1:] for reader in readers.values()), strict=True)
+    results = [dict(zip(readers, rates, strict=True)) for rates in rounds]
+    show(f"{title}, for each second of the training thread's CPU", "Mtok", results)
 
 
 def bench_options(bench: Bench) -> None:
@@ -65,12 +100,7 @@ def bench_options(bench: Bench) -> None:
         source["inputs"].write_bytes(b"\n".join(lines[number::100]))
     recipe = {"tokenizer": bench.tokenizer, "sources": sources}
     tokenreel.build(recipe=recipe, out=bench.dataset.with_name("hundred"), progress=False)
-    cases = {
-        "packed": {},
-        "document_mask": {"document_mask": True},
-        "bestfit": {"layout": "bestfit"},
-        "a mix of 100 sources": {"dataset": "hundred"},
-    }
+    cases = _OPTIONS | {"a mix of 100 sources": {"dataset": "hundred"}}
     with serving(bench.dataset.parent) as server:
         usual = {"dataset": bench.dataset.name, "server": server.address, "rows": 32}
         readers = {name: Reader("tokenreel", **usual | case) for name, case in cases.items()}
@@ -88,7 +118,7 @@ def bench_commits(bench: Bench) -> None:
     }
     root = bench.dataset.parent
     other = environment_of(bench.against)
-    with serving(root, other) as theirs, serving(root) as ours:
+    with serving(root, env=other) as theirs, serving(root) as ours:
         for (title, case), remote in itertools.product(cases.items(), (False, True)):
             readers = {}
             for name, env, server in ((bench.against[:7], other, theirs), ("now", None, ours)):
@@ -105,15 +135,17 @@ def _compare(
         for reader in readers.values():
             stack.enter_context(reader)
         compare(title, "Mtok/s", readers, rounds, peers)
-    spent = (f"{name} {statistics.median(reader.cpu[1:]):.1f}" for name, reader in readers.items())
+    spent = (
+        f"{name} {1e3 / statistics.median(r.by_process[1:]):.1f}" for name, r in readers.items()
+    )
     print(f"the trainer's CPU seconds for a billion tokens: {'; '.join(spent)}")
 
 
-def write_flat(dataset: Path) -> Path:
+def write_flat(dataset: Path, dtype: str = "uint16") -> Path:
     """The same tokens in one file, for the other readers."""
-    flat, opened = dataset.with_suffix(".bin"), tokenreel.open_dataset(dataset)
+    flat, opened = dataset.with_suffix(f".{dtype}"), tokenreel.open_dataset(dataset)
     with flat.open("wb") as file:
         for source in opened.info.sources:
-            file.writelines(opened.documents(source))
+            file.writelines(document.astype(dtype) for document in opened.documents(source))
     release_files()  # or the shards could not be evicted from memory
     return flat

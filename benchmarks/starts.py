@@ -35,7 +35,7 @@ def bench_starts(bench: Bench) -> None:
         "The first message, with 100,000 quarantined documents": (quarantined, 1),
         "The first three messages, with bucket_steps=32": (bucketed, _BLOCKS),
     }
-    with serving(root, environment_of(bench.against)) as theirs, serving(root) as ours:
+    with serving(root, env=environment_of(bench.against)) as theirs, serving(root) as ours:
         for title, (loader, messages) in cases.items():
             plan = plan_message(read_state(loader.state_dict())[0])
             request = pb.StreamBatchesRequest(dataset="short", plan=plan, world_size=_RANKS)

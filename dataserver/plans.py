@@ -27,7 +27,8 @@ _BOUND_ENTRIES = 1_500_000
 _MESSAGE_BYTES = 20 * 2**20
 _SMALL_PLAN_BYTES = 2**18  # what the smallest counts as
 _SHARED_ITEMS = 2**23
-_PATIENCE = 2  # seconds of waiting for a plan that another client is sending
+_PATIENCE = 3  # seconds of waiting for a plan that another client is sending
+_POLL_SECONDS = 0.1
 
 
 class StreamRequest(NamedTuple):
@@ -59,32 +60,37 @@ class Plans:
         self.binder = Binder(catalog, _BOUND_ENTRIES, _SHARED_ITEMS)
         self._read: Memo[Received] = Memo(_MESSAGE_BYTES)
         self._resolved: Memo[Received] = Memo(_MESSAGE_BYTES)
-        self._coming: dict[bytes, asyncio.Event] = {}
+        self._coming: set[bytes] = set()  # the hashes of plans that were lately asked for
 
     def read(self, data: bytes) -> Received:
         """The plan in a serialized message."""
         key = hashlib.sha256(data).digest()
         return self._read.get(key, lambda: Received(_parsed(data), data), _weight)
 
+    async def known(self, sha256: bytes) -> Received | None:
+        """The plan with this hash, or None if the caller is to ask its client for that.
+
+        Of the ranks that want an unknown one, only the first is asked, unless it is slow to answer.
+        """
+        if sha256 in self._coming:
+            while sha256 in self._coming and not self._read.peek(sha256):
+                await asyncio.sleep(_POLL_SECONDS)
+        elif not self._read.peek(sha256):
+            self._coming.add(sha256)
+            asyncio.get_running_loop().call_later(_PATIENCE, self._coming.remove, sha256)
+        return self._read.peek(sha256)
+
     async def named(self, sha256: bytes, call: Call) -> Received:
-        """The plan with this hash. Of the ranks that want an unknown one, the first sends it."""
-        if coming := self._coming.get(sha256):
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(coming.wait(), _PATIENCE)
-        if known := self._read.peek(sha256):
+        """A stream's plan, which is asked for on that stream if it is not known."""
+        if known := await self.known(sha256):
             return known
-        coming = self._coming.setdefault(sha256, asyncio.Event())
-        try:
-            await call.write(SEND_PLAN)
-            data = getattr(await call.read(), "plan", b"")
-            require(
-                hashlib.sha256(data).digest() == sha256,
-                "the request after `send_plan` must have the `plan` that `plan_sha256` names.",
-            )
-            return await asyncio.to_thread(self.read, _interned(data))
-        finally:
-            self._coming.pop(sha256, None)
-            coming.set()
+        await call.write(SEND_PLAN)
+        data = getattr(await call.read(), "plan", b"")
+        require(
+            hashlib.sha256(data).digest() == sha256,
+            "the request after `send_plan` must have the `plan` that `plan_sha256` names.",
+        )
+        return await asyncio.to_thread(self.read, _interned(data))
 
     def of(self, request: Any) -> Received:
         """A request's plan, or that of a new run with its settings."""

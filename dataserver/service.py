@@ -112,12 +112,18 @@ class DataService:
     async def ResolvePlan(
         self, request: pb.ResolvePlanRequest, call: Call
     ) -> pb.ResolvePlanResponse:
+        named = None
+        if request.plan_sha256 and not (named := await self._plans.known(request.plan_sha256)):
+            return pb.ResolvePlanResponse(send_plan=True)
+
         def reply() -> pb.ResolvePlanResponse:
-            plan, data = self._plans.of(request)
+            plan, data = named or self._plans.of(request)
             bound = self._plans.binder.bind(request.dataset, plan)
             if warning := self._root.warning(bound):
                 event("slow run", logging.WARNING, dataset=request.dataset, warning=warning)
             reply = pb.ResolvePlanResponse(warning=warning)
+            if named:
+                return reply
             reply.plan.MergeFromString(data)
             if request.HasField("plan") and plan.growing:
                 reply.plan.CopyFrom(messages.with_pins(request.plan, bound.plan.pins))

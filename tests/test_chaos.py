@@ -20,7 +20,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.namespaces import FAR, linked_namespaces
 from tests.support import BIG, PROJECT, Process, Service, marks, wait_until
 from tokenreel import Loader
-from tokenreel.trainer.backends.base import BLOCK_BYTES
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.wire.channel import CLIENT_OPTIONS
@@ -144,7 +143,7 @@ def test_256_streams_share_one_server_in_bounded_memory(root, rounds):
     async def read(address, plan, rank):
         async with grpc.aio.insecure_channel(address, options) as channel:
             request = pb.StreamBatchesRequest(dataset="mix", plan=plan, rank=rank, world_size=256)
-            request.message_bytes = BLOCK_BYTES
+            request.message_bytes = 2**22
             async for _ in DataServiceStub(channel).StreamBatches(request, wait_for_ready=True):
                 received[rank] += 1
 

@@ -48,6 +48,21 @@ def cluster(workers, **options):
         yield address, started
 
 
+def test_plan_prepare_derives_indexes_on_the_workers(mix, tmp_path):
+    from distributed import Client, get_task_stream
+
+    shared = os.environ | {"TOKENREEL_CACHE": str(tmp_path / "shared")}
+    command = "plan", mix, "--seq-len=16", "--global-batch-size=4", "--layout=bestfit"
+    with cluster(1) as (address, _), Client(address) as client:
+        with get_task_stream(client) as tasks:
+            said = run(*command, "--prepare", "--scheduler", address, env=shared).stdout
+        assert tasks.data
+        assert "Give both" in run(*command, "--scheduler", address, ok=False).stderr
+    shards = len(list(mix.glob("shards/*/train*.ends")))
+    assert said == f"{shards} indexes are ready.\n"
+    assert len(list(tmp_path.glob("shared/indexes/*/*/*.index"))) == shards
+
+
 def test_a_worker_killed_halfway_changes_nothing(s3, tmp_path):
     texts = make_texts(6000)
     write_jsonl(tmp_path / "in" / "a.jsonl", texts[:4000])

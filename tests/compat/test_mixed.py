@@ -172,6 +172,17 @@ sys.stdout.buffer.write(pickle.dumps([loader.settings, loader.cursor, loader.inf
     assert loaded == [loader.settings, loader.cursor, loader.info]
 
 
+def test_a_plan_that_is_large_enough_to_be_named_by_its_hash_is_sent_to_an_old_server(read):
+    listed = {"row_ids": [["prose", number % 20] for number in range(3000)]}
+    assert read("new", "old", "new", **listed) == read("old", None, "old", **listed)
+
+
+def test_0_1_verifies_and_copies_a_dataset_with_checksums(old, datasets, tmp_path):
+    assert "is intact" in run("verify", datasets / "new", env=old).stdout
+    run("push", datasets / "new", tmp_path / "copy", env=old)
+    assert "is intact" in run("verify", tmp_path / "copy").stdout
+
+
 UPGRADE = "needs {}, which the {side}'s release of tokenreel does not have, so upgrade the {side}"
 
 

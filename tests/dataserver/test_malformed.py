@@ -66,7 +66,8 @@ def mutate(draw, message):
             FieldDescriptor.CPPTYPE_DOUBLE: FLOATS,
             FieldDescriptor.CPPTYPE_UINT32: NUMBERS[:6],
         }
-        return draw(st.sampled_from(pools.get(of.cpp_type, NUMBERS)))
+        drawn = draw(st.sampled_from(pools.get(of.cpp_type, NUMBERS)))
+        return drawn.encode() if of.type == FieldDescriptor.TYPE_BYTES else drawn
 
     if hasattr(value, "keys"):
         value[draw(st.sampled_from(WORDS))] = scalar(field.message_type.fields_by_name["value"])
@@ -82,7 +83,9 @@ def mutate(draw, message):
 
 def answers_cleanly(stub, method, request):
     try:
-        reply = getattr(stub, method.name)(request, timeout=60)
+        reply = getattr(stub, method.name)(
+            iter([request]) if method.client_streaming else request, timeout=60
+        )
         if method.server_streaming:
             next(reply, None)
             reply.cancel()
@@ -107,8 +110,14 @@ def test_data_requests(stub, data):
     method = data.draw(st.sampled_from(methods + methods[2:]))
     valid = {"dataset": "mix", "settings": {"seq_len": 8, "global_batch_size": 2}}
     request = ParseDict(valid, GetMessageClass(method.input_type)(), ignore_unknown_fields=True)
-    if hasattr(request, "plan") and (method.server_streaming or data.draw(st.booleans())):
-        request.plan.CopyFrom(stub.ResolvePlan(ParseDict(valid, pb.ResolvePlanRequest())).plan)
+    new_run = ParseDict(valid, pb.ResolvePlanRequest())
+    if method.client_streaming:
+        plan = stub.ResolvePlan(new_run).plan
+        sha256 = hashlib.sha256(plan.SerializeToString(deterministic=True)).digest()
+        stub.ResolvePlan(pb.ResolvePlanRequest(dataset="mix", plan=plan))
+        request = pb.PullBatchesRequest(stream={"dataset": "mix"}, plan_sha256=sha256)
+    elif hasattr(request, "plan") and (method.server_streaming or data.draw(st.booleans())):
+        request.plan.CopyFrom(stub.ResolvePlan(new_run).plan)
     inner = [getattr(request, f.name) for f, _ in request.ListFields() if f.message_type]
     for _ in range(data.draw(st.integers(1, 3))):
         mutate(data.draw, data.draw(st.sampled_from([request, *inner, *inner])))

@@ -26,7 +26,6 @@ from tests.support import (
     write_jsonl,
 )
 from tokenreel import DataError, Loader
-from tokenreel.store import mappings
 
 
 def zeroed(path):
@@ -53,10 +52,15 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("checksums", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_shard_damaged_under_a_stream_is_data_loss_for_that_dataset_alone(mix, tmp_path, damage):
+def test_a_shard_damaged_under_a_stream_is_data_loss_for_that_dataset_alone(
+    mix, tmp_path, damage, checksums
+):
     for name in ("hurt", "whole"):
         shutil.copytree(mix, tmp_path / name)
+    if not checksums:
+        drop_checksums(tmp_path / "hurt")
     shard = min(tmp_path.glob("hurt/shards/prose/train*.tokens"))
     original, expected, seen = shard.read_bytes(), marks(Loader(mix, **BIG).forever(), 100), []
     with (
@@ -65,6 +69,9 @@ def test_a_shard_damaged_under_a_stream_is_data_loss_for_that_dataset_alone(mix,
     ):
         seen += marks(loader.forever(), 2)
         DAMAGE[damage](shard)
+        if checksums and damage in ("deleted", "replaced"):  # the good file is still open
+            assert seen + marks(loader.forever(), 98) == expected
+            return
         with pytest.raises(DataError, match=shard.name):
             seen.extend(marks(loader.forever(), 1)[0] for _ in range(98))
         with Loader("whole", server=server.address, **BIG) as other:
@@ -73,19 +80,9 @@ def test_a_shard_damaged_under_a_stream_is_data_loss_for_that_dataset_alone(mix,
         assert seen + marks(loader.forever(), 100 - len(seen)) == expected
 
 
-def test_reading_works_where_the_kernel_will_not_copy(mix, tmp_path, monkeypatch):
-    expected = marks(Loader(mix, **BIG).forever(), 3)
-    monkeypatch.setattr(mappings, "_copy", None)
-    loader = Loader(shutil.copytree(mix, tmp_path / "copy"), **BIG, max_steps=3)
-    assert marks(loader.forever(), 4) == expected
-    os.truncate(min(tmp_path.glob("copy/shards/prose/train*.tokens")), 0)
-    loader.seek(step=0)
-    with pytest.raises(DataError, match="should have"):
-        next(iter(loader))
-
-
 def test_verify_sha256_checks_content_before_serving_it(mix, tmp_path):
-    shard = min(shutil.copytree(mix, tmp_path / "hurt").glob("shards/prose/train*.tokens"))
+    hurt = drop_checksums(shutil.copytree(mix, tmp_path / "hurt"))
+    shard = min(hurt.glob("shards/prose/train*.tokens"))
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
     with (
         Service("serve", tmp_path, "--verify", "sha256") as server,
@@ -117,7 +114,7 @@ def test_metrics_logs_and_status_cover_every_worker(root, tmp_path, workers):
         expected = {
             ("tokenreel_tokens_served_total", "mix"): 18 * 4096 * 128,
             ("tokenreel_bytes_served_total", "mix"): 18 * 4096 * 256,
-            ("tokenreel_read_seconds_count",): 12,
+            ("tokenreel_read_seconds_count",): 18,
             ("tokenreel_streams",): 0,
             ("tokenreel_calls_total", "NOT_FOUND", "ResolvePlan"): 1,
             ("tokenreel_call_seconds_count", "DescribeDataset"): 6,

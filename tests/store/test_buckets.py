@@ -159,7 +159,7 @@ def test_a_copy_in_a_folder_is_updated_but_never_rolled_back_or_replaced(tmp_pat
     build(inputs, new)
     build(inputs[1:], other)
     run("push", old, drive)
-    assert "4 files copied" in run("push", new, drive).stdout
+    assert "5 files copied" in run("push", new, drive).stdout
     assert "left as it is" in run("push", old, drive).stdout
     assert "holds another dataset" in run("push", other, drive, ok=False).stderr
     assert content(drive) == content(new)

@@ -138,7 +138,7 @@ def test_indexes_are_shared_checked_and_not_needed_on_disk(tmp_path):
         for _ in range(3)
     ]
     said = {process.communicate()[0] for process in together}
-    files = sorted(tmp_path.glob("cache/indexes/*/*"))
+    files = sorted(tmp_path.glob("cache/indexes/*/*/*.index"))
     assert said == {f"{len(files)} indexes are ready.\n"}
     assert len(files) == len(list(tmp_path.glob("out/shards/*/*.ends"))) > 3
     made = {path: (path.read_bytes(), path.stat().st_ino) for path in files}
@@ -163,8 +163,8 @@ def test_the_documents_index_lists_only_long_documents(tmp_path):
         *flags,
         env=os.environ | {"TOKENREEL_CACHE": str(tmp_path / "cache")},
     )
-    [index] = tmp_path.glob("cache/indexes/*/*")
-    assert index.stat().st_size < 100
+    [index] = tmp_path.glob("cache/indexes/*/*/*.index")
+    assert index.stat().st_size < 200
 
 
 def test_rows_are_a_map_style_dataset_for_spawned_workers(mix):

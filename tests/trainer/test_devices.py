@@ -75,7 +75,7 @@ def test_a_batch_is_one_narrow_copy_and_is_packed_on_the_reading_thread(mix, mon
     batch = next(iter(loader))
     [sent] = copies
     assert sent < sum(tensor.nbytes for tensor in batch.values()) / 5
-    assert threads == {"tokenreel-prefetch"}
+    assert threads == {"tokenreel-collate"}
 
 
 @pytest.mark.parametrize(("device", "non_blocking"), [("cuda:1", True), ("mps", False)])

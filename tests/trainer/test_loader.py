@@ -245,7 +245,7 @@ def test_it_logs_once_what_it_will_read_and_warns_of_repeats(mix, caplog):
 
 
 def prefetchers():
-    return {thread for thread in threading.enumerate() if thread.name == "tokenreel-prefetch"}
+    return {thread for thread in threading.enumerate() if thread.name.startswith("tokenreel-")}
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -257,7 +257,7 @@ def test_it_reads_ahead_and_leaves_no_thread_when_closed_or_dropped(mix, server,
     ]
     for index in range(2):
         next(iter(loaders[index]))
-    wait_until(lambda: len(loaders[0]._delivery.prefetcher._reading._ready) > 1)
+    wait_until(lambda: loaders[0]._delivery.prefetcher._reading._held > 1)
     assert loaders[0].step == 1
     loaders[0].close()
     del loaders[1]

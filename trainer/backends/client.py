@@ -19,12 +19,13 @@ from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import digest
 from tokenreel.wire import messages
-from tokenreel.wire.batches import SEND_PLAN, decode_block
+from tokenreel.wire.batches import asks_for_plan, decode_block
 from tokenreel.wire.replicas import Connection
 from tokenreel.wire.status import is_answer
 from tokenreel.wire.versions import Metadata, check_features, introduction, understood
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["DataService"].full_name
+_SMALL_PLAN_BYTES = 2**14
 
 
 class Serialized(NamedTuple):
@@ -32,6 +33,11 @@ class Serialized(NamedTuple):
 
     data: bytes
     sha256: bytes
+
+    @classmethod
+    def of(cls, message: pb.Plan) -> "Serialized":
+        data = message.SerializeToString(deterministic=True)
+        return cls(data, hashlib.sha256(data).digest())
 
 
 class SentPlan:
@@ -43,16 +49,18 @@ class SentPlan:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.message = messages.plan_message(plan)
+        self.whole = Serialized.of(self.message)
         self.pins: Sequence[Pin] = ()  # of a growing plan, once a stream has told them
-        self._serialized: tuple[Sequence[Pin], Serialized] | None = None
+
+    @property
+    def worth_naming(self) -> bool:
+        """Whether to try its hash first, since thousands of ranks may be sending it."""
+        return len(self.whole.data) > _SMALL_PLAN_BYTES
 
     def for_stream(self) -> Serialized:
-        pins = self.pins
-        if not self._serialized or self._serialized[0] is not pins:
-            message = messages.with_pins(self.message, pins) if pins else self.message
-            data = message.SerializeToString(deterministic=True)
-            self._serialized = pins, Serialized(data, hashlib.sha256(data).digest())
-        return self._serialized[1]
+        if not self.pins:
+            return self.whole
+        return Serialized.of(messages.with_pins(self.message, self.pins))
 
 
 class Client:
@@ -72,6 +80,19 @@ class Client:
         if hasattr(reply, "plan"):
             understood(reply.plan, "client")
         return reply
+
+    def check_plan(self, dataset: str, sent: SentPlan, timeout: float) -> str:
+        """Have the server check a plan against its data. Gives any warning."""
+        about: dict[str, Any] = {"needs": needed_by(sent.plan), "dataset": dataset}
+        if sent.worth_naming:
+            try:
+                reply = self.call("ResolvePlan", timeout, plan_sha256=sent.whole.sha256, **about)
+                if not reply.send_plan:
+                    return str(reply.warning)
+            except grpc.RpcError as error:  # release 0.1 finds no plan in that request
+                if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                    raise
+        return str(self.call("ResolvePlan", timeout, plan=sent.message, **about).warning)
 
     def list_rows(self, needs: Set[str], **fields: Any) -> Iterator[pb.ListRowsResponse]:
         """It has begun, or been refused, by the time that this returns."""
@@ -114,8 +135,8 @@ class Client:
         try:
             ask(stream=fields, plan_sha256=plan.sha256)
             with self._replies(pull, iter(requests.get, None), needs, stop) as replies:
-                for reply in replies:
-                    if reply == SEND_PLAN:
+                for number, reply in enumerate(replies):
+                    if number == 0 and asks_for_plan(reply):
                         ask(plan=plan.data)
                         continue
                     item = decode_block(reply)

@@ -58,7 +58,7 @@ class Remote:
 
     def describe(self, plan: Plan) -> Info:
         def call(client: Client, left: float) -> Info:
-            client.call("ResolvePlan", left, **self._about(plan))  # it must have the plan's data
+            client.check_plan(self.dataset, self._sent(plan), left)  # it must have the plan's data
             reply = client.call("DescribeDataset", left, dataset=self.dataset)
             return messages.read_info(reply.info)
 
@@ -72,21 +72,26 @@ class Remote:
         return self._replicas.ask(call, self._timeout)
 
     def resolve(self, basis: Settings | Plan) -> Plan:
+        if isinstance(basis, Plan) and not basis.growing:
+            sent = self._sent(basis)
+
+            def check(client: Client, left: float) -> None:
+                self._warn(client.check_plan(self.dataset, sent, left))
+
+            self._replicas.ask(check, self._timeout)
+            return basis
         fields = self._about(basis)
 
         def call(client: Client, left: float) -> Plan:
             reply = client.call("ResolvePlan", left, **fields)
-            if reply.warning and self._warns:
-                self._warns = False
-                log.warning("%s", reply.warning)
+            self._warn(reply.warning)
             return messages.read_plan(reply.plan)
 
+        plans = self._replicas.ask_all(call, self._timeout)
         if isinstance(basis, Settings):
-            return self._commonest(self._replicas.ask_all(call, self._timeout))
-        if basis.growing:  # each replica's copy may have got to another point
-            plans = self._replicas.ask_all(call, self._timeout).values()
-            return max(plans, key=lambda plan: (not plan.growing, _tokens(plan)))
-        return self._replicas.ask(call, self._timeout)
+            return self._commonest(plans)
+        # Each replica's copy of the build may have got to another point.
+        return max(plans.values(), key=lambda plan: (not plan.growing, _tokens(plan)))
 
     def stream(
         self, request: Request, portions: Portions, stop: Stop
@@ -154,6 +159,11 @@ class Remote:
 
     def close(self) -> None:
         self._replicas.close()
+
+    def _warn(self, warning: str) -> None:
+        if warning and self._warns:
+            self._warns = False
+            log.warning("%s", warning)
 
     def _about(self, basis: Settings | Plan) -> dict[str, Any]:
         """The arguments of a call that name the run."""

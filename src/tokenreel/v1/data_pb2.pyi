@@ -769,7 +769,10 @@ class ResolvePlanRequest(google.protobuf.message.Message):
     DATASET_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    PLAN_SHA256_FIELD_NUMBER: builtins.int
     dataset: builtins.str
+    plan_sha256: builtins.bytes
+    """The sha256 of a serialized Plan that another request has sent. The reply has no plan."""
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -782,10 +785,11 @@ class ResolvePlanRequest(google.protobuf.message.Message):
         dataset: builtins.str = ...,
         settings: global___Settings | None = ...,
         plan: global___Plan | None = ...,
+        plan_sha256: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "plan", b"plan", "settings", b"settings"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "plan_sha256", b"plan_sha256", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "plan", b"plan", "plan_sha256", b"plan_sha256", "settings", b"settings"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan", "plan_sha256"] | None: ...
 
 global___ResolvePlanRequest = ResolvePlanRequest
 
@@ -797,8 +801,11 @@ class ResolvePlanResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    SEND_PLAN_FIELD_NUMBER: builtins.int
     warning: builtins.str
     """Set if this server will be slow for the plan, with what to change."""
+    send_plan: builtins.bool
+    """Set, alone, if the server does not have what `plan_sha256` names. Ask again, with `plan`."""
     @property
     def plan(self) -> global___Plan: ...
     def __init__(
@@ -806,9 +813,10 @@ class ResolvePlanResponse(google.protobuf.message.Message):
         *,
         plan: global___Plan | None = ...,
         warning: builtins.str = ...,
+        send_plan: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan", "warning", b"warning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "send_plan", b"send_plan", "warning", b"warning"]) -> None: ...
 
 global___ResolvePlanResponse = ResolvePlanResponse
 

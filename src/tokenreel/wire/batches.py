@@ -70,6 +70,10 @@ def encode_block(block: RowBlock | Waiting) -> bytes:
     return b"".join([_head(ids), ids.data, rest.SerializeToString()])
 
 
+def asks_for_plan(data: bytes) -> bool:
+    return _parsed(data)[0].send_plan
+
+
 def decode_block(data: bytes) -> RowBlock | Waiting:
     message, ids = _parsed(data)
     understood(message, "client")

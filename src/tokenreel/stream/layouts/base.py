@@ -86,7 +86,7 @@ class Indexed(Layout):
 
     def __init__(self, array: TokenArray, settings: Settings) -> None:
         super().__init__(array, settings)
-        self._indexes = Indexes(array.shards, self._deriver(settings))
+        self._indexes = Indexes(array.shards, self.deriver(settings))
         self.rows = int(self._indexes.row_starts[-1])
 
     @staticmethod
@@ -96,10 +96,10 @@ class Indexed(Layout):
 
     @classmethod
     def prepare(cls, array: TokenArray, settings: Settings, submit: Submit) -> None:
-        prepare(array.shards, cls._deriver(settings), submit)
+        prepare(array.shards, cls.deriver(settings), submit)
 
     @classmethod
-    def _deriver(cls, settings: Settings) -> Deriver:
+    def deriver(cls, settings: Settings) -> Deriver:
         return Deriver.of(cls.index_name, cls.index, cls.index_columns, settings.width)
 
     def _shards_of(self, first_shards: Ints, ids: Ints) -> tuple[Ints, Ints]:

@@ -1,0 +1,152 @@
+"""What a rank holds, and thousands of ranks on one server. It reads /proc.
+
+Two cores cannot run 4,096 loaders. So here each rank is a task with a connection of its own, which
+makes the calls that a resumed loader makes, and asks for steps by the loader's own rule.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+import tracemalloc
+from collections import deque
+
+import grpc
+
+import tokenreel
+from benchmarks.measure import Bench, serving, status
+from benchmarks.reading import ONE_RANK
+from benchmarks.shards import RUN, SOURCES, linked
+from tests.support import children
+from tokenreel.stream.plan.state import read_state
+from tokenreel.trainer.appetite import Appetite
+from tokenreel.trainer.backends.client import SentPlan
+from tokenreel.v1 import data_pb2 as pb
+from tokenreel.v1.data_pb2_grpc import DataServiceStub
+from tokenreel.wire.batches import SEND_PLAN, decode_block
+from tokenreel.wire.channel import CLIENT_OPTIONS, connect
+from tokenreel.wire.serving import allow_many_files
+
+_RANKS = 4096
+_SHARDS = 150_000
+_PHASES = 100
+_QUARANTINED = 10_000
+_STEPS = 30
+_STEP_SECONDS = 3
+_SERVICE = "/tokenreel.v1.DataService"
+
+
+def bench_holding(bench: Bench) -> None:
+    dataset = linked(bench.scratch, SOURCES)
+    with serving(dataset.parent) as server, contextlib.closing(connect(server.address)) as channel:
+        options = RUN | ONE_RANK | {"server": server.address, "device": "numpy"}
+        with tokenreel.Loader(dataset.name, **options) as loader:
+            tracemalloc.start()
+            ahead = []
+            for _ in zip(range(_STEPS), loader.forever(), strict=False):
+                time.sleep(1)
+                [stream] = DataServiceStub(channel).ListStreams(pb.ListStreamsRequest()).streams
+                ahead.append(stream.step - loader.step)
+            peak = tracemalloc.get_traced_memory()[1] / 2**20
+            tracemalloc.stop()
+    print(
+        f"\nAt one step a second, a rank was sent {ahead[0]} steps ahead after its first, and at "
+        f"most {max(ahead)}. Its peak allocation, with widened batches, was {peak:.2f} MiB."
+    )
+
+
+def bench_ranks(bench: Bench) -> None:
+    dataset = linked(bench.scratch, _SHARDS)
+    rng = random.Random(0)
+    names = [f"s{number}" for number in range(SOURCES)]
+    schedule = [
+        {"step": 1000 * phase, "weights": {name: rng.uniform(1, 10) for name in names}}
+        for phase in range(1, _PHASES)
+    ]
+    settings = RUN | {"global_batch_size": _RANKS, "schedule": schedule}
+    with tokenreel.Loader(dataset, **settings, rank=0, world_size=_RANKS) as loader:
+        bad = [(rng.choice(names), rng.randrange(10**8)) for _ in range(_QUARANTINED)]
+        loader.amend(quarantine=bad)
+        sent = SentPlan(read_state(loader.state_dict())[0])
+
+    allow_many_files()
+    with serving(dataset.parent, "--workers=2") as server:
+        firsts, waits = asyncio.run(_run(server.address, dataset.name, sent))
+        peak = sum(status(process, "VmHWM") for process in (server.pid, *children(server)))
+    print(
+        f"\n{_RANKS:,} streams of a plan of {sent.message.ByteSize() / 1e3:.0f} kB, over "
+        f"{_SHARDS:,} shards, on a new server with two workers\n"
+        f"first batches came after {min(firsts):.1f} to {max(firsts):.1f} s\n"
+        f"of the next {_STEPS} steps, {_STEP_SECONDS} s apart, ranks waited for {waits}\n"
+        f"the peaks of the server's processes add up to {peak:,.0f} MB"
+    )
+
+
+async def _run(address: str, dataset: str, sent: SentPlan) -> tuple[list[float], int]:
+    """The seconds until each rank's first batch, and how often a later one was not there."""
+    started = time.perf_counter()
+    ranks = [_Rank(number, address, dataset, sent) for number in range(_RANKS)]
+    async with asyncio.TaskGroup() as tasks:
+        fetching = [tasks.create_task(rank.fetch()) for rank in ranks]
+        await asyncio.gather(*(rank.take() for rank in ranks))
+        waits = 0
+        for _ in range(_STEPS):  # in lockstep, as a run's ranks are
+            await asyncio.sleep(_STEP_SECONDS)
+            waits += sum(not rank.steps for rank in ranks)
+            for rank in ranks:
+                await rank.take()
+        for task in fetching:
+            task.cancel()
+    return [rank.first_at - started for rank in ranks], waits
+
+
+class _Rank:
+    def __init__(self, number: int, address: str, dataset: str, sent: SentPlan) -> None:
+        self.steps: deque[int] = deque()
+        self.first_at = 0.0
+        self._number = number
+        self._dataset = dataset
+        self._plan = sent.for_stream()
+        self._channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+        self._appetite = Appetite(prefetch_steps=None)
+        self._changed = asyncio.Condition()
+
+    async def take(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self.steps)
+            self.first_at = self.first_at or time.perf_counter()
+            self.steps.popleft()
+            self._appetite.took(1)
+            self._changed.notify_all()
+
+    async def fetch(self) -> None:
+        async with self._channel:
+            await self._open()
+            call = self._channel.stream_stream(f"{_SERVICE}/PullBatches")()
+            stream = {"dataset": self._dataset, "rank": self._number, "world_size": _RANKS}
+            request = pb.PullBatchesRequest(stream=stream, plan_sha256=self._plan.sha256)
+            while True:
+                await call.write(request.SerializeToString())
+                if (reply := await call.read()) == SEND_PLAN:
+                    request = pb.PullBatchesRequest(plan=self._plan.data)
+                    continue
+                await self._keep(reply)
+                request = pb.PullBatchesRequest(steps=self._appetite.portion().steps)
+
+    async def _open(self) -> None:
+        stub = DataServiceStub(self._channel)
+        named = pb.ResolvePlanRequest(dataset=self._dataset, plan_sha256=self._plan.sha256)
+        for _ in range(2):  # to load its state, and then before it asks for the description
+            if (await stub.ResolvePlan(named, wait_for_ready=True)).send_plan:
+                plan = pb.Plan.FromString(self._plan.data)
+                await stub.ResolvePlan(pb.ResolvePlanRequest(dataset=self._dataset, plan=plan))
+        await stub.DescribeDataset(pb.DescribeDatasetRequest(dataset=self._dataset))
+
+    async def _keep(self, reply: bytes) -> None:
+        block = decode_block(reply)
+        count = len(block.steps.rows)
+        async with self._changed:
+            self.steps += range(block.steps.first, block.steps.first + count)
+            self._appetite.saw(count, block.nbytes)
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: self._appetite.has_room(len(self.steps)))
