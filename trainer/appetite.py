@@ -11,7 +11,6 @@ _MOST_BYTES = 2**25
 # A block has a large fixed cost, at both ends.
 _LEAST_BLOCK_BYTES = 2**18
 _MOST_BLOCK_BYTES = 2**22
-_MOST_MADE_BYTES = 2**20  # so that what is widened at once is still in the processor's cache
 
 
 class Appetite:
@@ -52,14 +51,15 @@ class Appetite:
     def portion(self) -> Portion:
         """What to ask for."""
         if self._fixed:
-            steps = max(self._fixed // 4, 1)
-        else:
-            steps = max(self._recent // 4, self._steps_in(_LEAST_BLOCK_BYTES))
-        return Portion(_MOST_BLOCK_BYTES, min(steps, MOST_BLOCK_STEPS))
+            return Portion(_MOST_BLOCK_BYTES, min(max(self._fixed // 4, 1), MOST_BLOCK_STEPS))
+        most = min(self._steps_in(_MOST_BLOCK_BYTES), MOST_BLOCK_STEPS)
+        steps = min(max(self._recent // 4, self._steps_in(_LEAST_BLOCK_BYTES)), most)
+        hungry = self._recent > 32 * most  # then one block is read while the last is on its way
+        return Portion(_MOST_BLOCK_BYTES, steps, under_way=2 if hungry else 1)
 
     def steps_to_make(self) -> int:
-        """How many to widen at once."""
-        return max(min(self._recent // 16, self._steps_in(_MOST_MADE_BYTES)), 1)
+        """The most to widen at once."""
+        return max(self._recent // 16, 1)
 
     def _steps_in(self, size: int) -> int:
         return max(size // self._step_bytes, 1)

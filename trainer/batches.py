@@ -1,5 +1,6 @@
 """How a block of rows becomes batches."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.devices import Device
 from tokenreel.trainer.pace import Pace
 
-# Widened, tokens take up to 24 times the room. A larger step is widened a micro-batch at a time.
-_MOST_MADE_AHEAD = 2**21  # bytes
+# A larger batch is widened as it is handed over, which is quicker, since it is then in the cache.
+_MOST_TOKENS_MADE_AHEAD = 2**15
+_TOKENS_AT_ONCE = 2**17
 
 
 class Batches:
@@ -38,14 +40,31 @@ class Batches:
         self._row_edges = edges.tolist()
         self._names = np.array(ordering.plan.names, object)[rows.sources].tolist()
         self._single_documents = LAYOUTS[settings.layout].single_documents
-        self._segments = self._collator.segments
-        ahead = device.ahead(self._collator) if block.nbytes <= _MOST_MADE_AHEAD else []
-        self._made = {number: self._batch(number, inputs) for number, inputs in enumerate(ahead)}
+        self._masks = self._collator.masks
+        self._device = device
+        self._made: dict[int, Batch] = {}
+
+    def in_turn(self, most_steps: int) -> Iterator[range]:
+        """Its steps, some at a time. Small batches are made first, for up to `most_steps`."""
+        steps = self.steps
+        tokens = self.batch_rows * self.settings.seq_len
+        count = min(_TOKENS_AT_ONCE // (tokens * self.per_step), most_steps)
+        if tokens <= _MOST_TOKENS_MADE_AHEAD and count:
+            for made in self._device.ahead(self._collator, count * self.per_step):
+                for number, inputs in enumerate(made, self._number(steps.start, 0)):
+                    self._made[number] = self._batch(number, inputs)
+                yield steps[:count]
+                steps = steps[count:]
+        if steps:
+            yield steps
 
     def make(self, step: int, place: int) -> Batch:
         """One of a step's micro-batches. Each call gives one of its own."""
-        number = (step - self.steps.start) * self.per_step + place
+        number = self._number(step, place)
         return self._made.pop(number, None) or self._batch(number, self._inputs(number))
+
+    def _number(self, step: int, place: int) -> int:
+        return (step - self.steps.start) * self.per_step + place
 
     def _batch(self, number: int, inputs: dict[str, Any]) -> Batch:
         index, place = divmod(number, self.per_step)
@@ -67,7 +86,7 @@ class Batches:
             "row_ids": np.array([-1]) if filler else rows.ids[own],
             "lengths": np.array([0]) if filler else lengths,
             "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
-            "_segments": self._segments[number],
+            "_segments": self._masks[number].segments,
         }
         if self._single_documents:
             batch.documents = np.array([-1]) if filler else rows.documents[own]
@@ -77,7 +96,7 @@ class Batches:
 
     def loss_tokens(self, step: int) -> int:
         """This rank's targets in a step."""
-        first = (step - self.steps.start) * self.per_step
+        first = self._number(step, 0)
         return sum(self._collator.loss_tokens[first : first + self.per_step])
 
     def cursor_after(self, step: int) -> Cursor:

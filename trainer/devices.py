@@ -1,13 +1,13 @@
 """Makes a block's batches into arrays or tensors, where the caller wants them."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 from tokenreel.stream.read.collate import Collator
-from tokenreel.stream.read.widen import widen, widen_all
+from tokenreel.stream.read.widen import widen, widen_together
 
 MakeInputs = Callable[[int], dict[str, Any]]  # of a block's batch, by its number
 
@@ -22,8 +22,8 @@ class Device(Protocol):
     def stage(self, collator: Collator) -> MakeInputs:
         """Runs ahead, on another thread. What it gives runs on the training thread."""
 
-    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
-        """The inputs of every batch, or of none if only the training thread can make them."""
+    def ahead(self, collator: Collator, count: int) -> Iterator[list[dict[str, Any]]]:
+        """Each batch's inputs, `count` at a time, unless only the training thread can make them."""
 
 
 class Widening(NamedTuple):
@@ -35,10 +35,10 @@ class Widening(NamedTuple):
     def stage(self, collator: Collator) -> MakeInputs:
         return lambda number: self._converted(widen(collator.narrow(number), collator.settings))
 
-    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
-        if self.target is not None and self.target.type != "cpu":
-            return []
-        return list(map(self._converted, widen_all(collator)))
+    def ahead(self, collator: Collator, count: int) -> Iterator[list[dict[str, Any]]]:
+        if self.target is None or self.target.type == "cpu":
+            for some in widen_together(collator, count):
+                yield list(map(self._converted, some))
 
     def _converted(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if convert := self.convert:

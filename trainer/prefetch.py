@@ -13,7 +13,7 @@ from tokenreel.trainer.devices import Device
 from tokenreel.trainer.pace import Pace
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.ranks.find import misuse
-from tokenreel.trainer.reading import Reading, Stale
+from tokenreel.trainer.reading import Reading, Ready, Stale
 
 
 class Prefetcher:
@@ -30,8 +30,8 @@ class Prefetcher:
         self._process = os.getpid()
         self._closed = False
         self._reading: Reading | None = None
-        self._current: Batches | None = None
-        self._next: Cursor | None = None  # where the next block of `_reading` starts
+        self._current: Ready | None = None
+        self._next: Cursor | None = None  # where `_reading` goes on
 
     @property
     def backend(self) -> Backend:
@@ -49,9 +49,9 @@ class Prefetcher:
         self.check()
         if not self._current or position.step not in self._current.steps:
             self._current = self._take(position)
-            if self._current and self._current.pins:
-                position.learn(self._current.pins)
-        return self._current
+            if self._current and self._current.batches.pins:
+                position.learn(self._current.batches.pins)
+        return self._current.batches if self._current else None
 
     def discard(self) -> None:
         """Forget what was read ahead."""
@@ -67,18 +67,18 @@ class Prefetcher:
             self._backend.close()
         self._closed = True
 
-    def _take(self, position: Position) -> Batches | None:
+    def _take(self, position: Position) -> Ready | None:
         while not position.finished:
             if not self._reading or self._next != position.cursor:
                 self.discard()
                 self._reading = self._start(position)
             self._next = None  # if anything interrupts this, the next call starts afresh
             try:
-                batches = self._reading.take(self._timeout)
+                ready = self._reading.take(self._timeout)
             except Stale:
                 continue
-            self._next = batches.cursors[-1] if batches else None
-            return batches
+            self._next = ready.batches.cursor_after(ready.steps[-1]) if ready else None
+            return ready
         return None
 
     def _start(self, position: Position) -> Reading:

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tokenreel.errors import UnavailableError
 from tokenreel.stream.read.block import RowBlock
@@ -18,6 +19,13 @@ class Stale(Exception):
     """Reading ahead failed some time ago. The cause may have passed, so try afresh."""
 
 
+class Ready(NamedTuple):
+    """Some steps of a block."""
+
+    batches: Batches
+    steps: range
+
+
 class Reading:
     """One stream, from one cursor on. It holds narrow tokens, and widens only the next few."""
 
@@ -30,9 +38,11 @@ class Reading:
     ) -> None:
         self._prepare = prepare
         self._appetite = appetite
+        # A third busy thread would cost more in waits for the interpreter than it saves the loop.
+        self._makes_ahead = not backend.reads_here
         self._stop = Stop()
         self._fetched: deque[RowBlock | Exception | None] = deque()  # None ends the stream
-        self._made: deque[Batches] = deque()
+        self._made: deque[Ready] = deque()
         self._held = 0  # steps that were fetched and are not yet taken
         lock = threading.Lock()
         self._may_fetch = threading.Condition(lock)
@@ -51,7 +61,7 @@ class Reading:
             thread.daemon = True  # so that even a stuck disk cannot hold up the exit
             thread.start()
 
-    def take(self, timeout: float) -> Batches | None:
+    def take(self, timeout: float) -> Ready | None:
         """The next steps' batches, or None at the end of the stream."""
         with self._may_take:
             if self._error and not self._made and self._asked:
@@ -66,13 +76,13 @@ class Reading:
                 if self._error:
                     raise self._error
                 return None
-            batches = self._made.popleft()
-            self._held -= len(batches.steps)
-            self._appetite.took(len(batches.steps))
+            ready = self._made.popleft()
+            self._held -= len(ready.steps)
+            self._appetite.took(len(ready.steps))
             self._may_make.notify()
             if self._appetite.has_room(self._held):
                 self._may_fetch.notify()
-            return batches
+            return ready
 
     def close(self) -> None:
         self._stop.set()
@@ -120,8 +130,10 @@ class Reading:
         end = None
         try:
             while block := self._next_fetched():
-                for part in block.split(self._appetite.steps_to_make()):
-                    if not self._put_made(self._prepare(part)):
+                batches = self._prepare(block)
+                at_once = self._appetite.steps_to_make() if self._makes_ahead else 0
+                for steps in batches.in_turn(at_once):
+                    if not self._put_made(Ready(batches, steps)):
                         return
         except Exception as error:
             end = error
@@ -138,10 +150,10 @@ class Reading:
             raise item
         return item
 
-    def _put_made(self, batches: Batches) -> bool:
+    def _put_made(self, ready: Ready) -> bool:
         """False once it is closed."""
         with self._may_make:
-            self._made.append(batches)
+            self._made.append(ready)
             self._may_take.notify()
             self._may_make.wait_for(lambda: len(self._made) < _MOST_MADE or self._stop.is_set())
         return not self._stop.is_set()

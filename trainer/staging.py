@@ -1,7 +1,7 @@
 """Batches for a GPU: narrow tokens go in one copy from pinned memory, and are widened there."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +58,8 @@ class Staging(NamedTuple):
             packed.append(_Packed(data, places, batch.inputs.shape, padding is not None, longest))
         return lambda number: self._widen(packed[number], collator.settings)
 
-    def ahead(self, collator: Collator) -> list[dict[str, Any]]:
-        return []  # the copy belongs on the training thread's stream
+    def ahead(self, collator: Collator, count: int) -> Iterator[list[dict[str, Any]]]:
+        return iter(())  # the copy belongs on the training thread's stream
 
     def _pinned(self, size: int) -> torch.Tensor:
         """It is never written to again, and torch reuses it only after every copy is done."""

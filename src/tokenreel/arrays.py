@@ -79,13 +79,23 @@ def joined(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> NDArray[np.uin
 
     >>> joined(np.arange(9, dtype=np.uint8), np.array([6, 1]), np.array([1, 2])).tolist()
     [6, 1, 2]
+    >>> joined(np.arange(9, dtype=np.uint8), np.array([6, 1, 0]), np.array([2, 2, 1])).tolist()
+    [6, 7, 1, 2, 0]
     """
-    if (sizes == sizes[0]).all():
-        size = int(sizes[0])
-        windows: Any = np.ndarray((len(data) - size + 1, size), np.uint8, data, strides=(1, 1))
-        return np.reshape(windows[starts], -1)
-    stretches = map(slice, starts.tolist(), (starts + sizes).tolist())
-    return np.frombuffer(bytearray().join(map(data.data.__getitem__, stretches)), np.uint8)
+    places = starts_of(sizes)
+    width = int(sizes.max())
+    regular = (sizes == width) & (places[:-1] % width == 0)
+    if np.count_nonzero(regular) * 2 <= len(sizes):
+        stretches = map(slice, starts.tolist(), (starts + sizes).tolist())
+        return np.frombuffer(bytearray().join(map(data.data.__getitem__, stretches)), np.uint8)
+    # Most are rows of one width, which numpy copies in one call while other threads run.
+    sources = np.zeros(ceil_div(int(places[-1]), width), np.int64)
+    sources[places[:-1][regular] // width] = starts[regular]
+    windows: Any = np.ndarray((len(data) - width + 1, width), np.uint8, data, strides=(1, 1))
+    copy: NDArray[np.uint8] = windows[sources].reshape(-1)[: places[-1]]
+    for other in np.flatnonzero(~regular).tolist():
+        copy.data[places[other] : places[other + 1]] = data.data[starts[other] :][: sizes[other]]
+    return copy
 
 
 def scatter(data: NDArray[Any], into: NDArray[Any], starts: Ints, lengths: Ints) -> None:

@@ -52,7 +52,7 @@ def test_a_rank_is_sent_little_until_it_has_consumed_much(address):
         marks(loader.forever(), 1)
         assert 2 <= steps_ahead(loader, address) <= 16
         marks(loader.forever(), 3000)
-        assert 256 < steps_ahead(loader, address) <= 1024 + 256
+        assert 256 < steps_ahead(loader, address) <= 1024 + 2 * 128
 
 
 @pytest.mark.parametrize("steps", [1, 100])

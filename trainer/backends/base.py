@@ -30,6 +30,7 @@ class Backend(Protocol):
     """One dataset, wherever it is. Every backend gives the same results and the same refusals."""
 
     dataset: str
+    reads_here: bool  # its streams keep this process's interpreter busy
 
     def exists(self) -> bool: ...
 

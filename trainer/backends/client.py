@@ -134,6 +134,7 @@ class Client:
         pull = channel.stream_stream(f"/{_SERVICE}/PullBatches")
         try:
             ask(stream=fields, plan_sha256=plan.sha256)
+            under_way = 1
             with self._replies(pull, iter(requests.get, None), needs, stop) as replies:
                 for number, reply in enumerate(replies):
                     if number == 0 and asks_for_plan(reply):
@@ -142,7 +143,11 @@ class Client:
                     item = decode_block(reply)
                     yield item
                     if isinstance(item, RowBlock):
-                        ask(steps=portions().steps)
+                        under_way -= 1
+                        portion = portions()
+                        while under_way < portion.under_way:
+                            ask(steps=portion.steps)
+                            under_way += 1
             return
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:

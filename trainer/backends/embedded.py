@@ -23,6 +23,8 @@ from tokenreel.values import Value
 class Embedded:
     """A `Backend` for a dataset's folder."""
 
+    reads_here = True
+
     def __init__(self, dataset: str) -> None:
         self.dataset = dataset
         self._catalog = Catalog()

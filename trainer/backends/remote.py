@@ -33,6 +33,8 @@ _PATIENCE = 4  # seconds of waiting for a build on one replica
 class Remote:
     """A `Backend` for a dataset that one or more replicas serve."""
 
+    reads_here = False
+
     def __init__(
         self,
         dataset: str,

@@ -1,11 +1,10 @@
 """The checksum of each small block of a file. docs/format.md specifies them."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
 from tokenreel.arrays import Ints
 
@@ -16,10 +15,14 @@ CHECKSUM = np.dtype("<u8")
 Hashes = NDArray[np.uint64]
 
 
-def hash_blocks(data: NDArray[np.uint8]) -> Hashes:
-    """Of whole blocks."""
-    blocks: Iterable[Any] = data.reshape(-1, BLOCK)
-    return np.fromiter(map(xxh3_64_intdigest, blocks), np.uint64, len(data) // BLOCK)
+def blocks_of(data: NDArray[np.uint8]) -> list[memoryview]:
+    """Its whole blocks."""
+    memory = data.data
+    return [memory[start : start + BLOCK] for start in range(0, len(data) - BLOCK + 1, BLOCK)]
+
+
+def hash_blocks(blocks: Sequence[memoryview]) -> Hashes:
+    return np.frombuffer(b"".join(map(xxh3_64_digest, blocks)), ">u8").astype(np.uint64)
 
 
 def seed_of(sha256: str) -> int:
@@ -41,7 +44,7 @@ class BlockHasher:
     def update(self, data: bytes | memoryview) -> None:
         pending = np.frombuffer(self._rest + data, np.uint8)
         whole = len(pending) - len(pending) % BLOCK
-        self._hashes.append(hash_blocks(pending[:whole]))
+        self._hashes.append(hash_blocks(blocks_of(pending)))
         self._rest = pending[whole:].tobytes()
 
     def finish(self, seed: int) -> bytes:

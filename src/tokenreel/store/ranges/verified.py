@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, bounded_parts, ceil_div, joined, starts_of
 from tokenreel.arrays import ranges as counted
-from tokenreel.store.checksums import BLOCK, CHECKSUM, hash_blocks, seeded
+from tokenreel.store.checksums import BLOCK, CHECKSUM, Hashes, hash_blocks, seeded
 from tokenreel.store.ranges import mapped, pread
 from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.ranges.scratch import scratch
 from tokenreel.store.ranges.stored import Ranges, Readable
 
 _ATTEMPTS = 3  # a bad file may have been replaced by a good copy
@@ -86,20 +87,13 @@ def _checked(ranges: Ranges) -> _Read:
     run_places = block_starts[:-1] * BLOCK
     checksum_places = size + starts_of(wanted.sizes[count:])
 
-    data = np.empty(checksum_places[-1], np.uint8)
-    for run in np.flatnonzero(wanted.sizes[:count] % BLOCK).tolist():  # a file's last block
-        data[run_places[run] + wanted.sizes[run] : block_starts[run + 1] * BLOCK] = 0
-    _fill(wanted, data, np.concatenate([run_places, checksum_places[:-1]]))
-
-    run_of, numbers = counted(runs.firsts, runs.blocks)
-    covered = runs.checked[run_of]
-    owners = runs.owners[run_of][covered]
-    seeds = np.array([f.checksums.seed if f.checksums else 0 for f in ranges.files], np.uint64)
-    found = seeded(hash_blocks(data[:size])[covered], seeds[owners], numbers[covered])
-    wrong = owners[found != data[size:].view(CHECKSUM)]
-
-    places = (run_places - runs.firsts * BLOCK)[runs.of_range] + ranges.starts
-    return joined(data, places, ranges.sizes), [ranges.files[i] for i in set(wrong.tolist())]
+    with scratch(checksum_places[-1]) as (data, blocks):
+        for run in np.flatnonzero(wanted.sizes[:count] % BLOCK).tolist():  # a file's last block
+            data[run_places[run] + wanted.sizes[run] : block_starts[run + 1] * BLOCK] = 0
+        _fill(wanted, data, np.concatenate([run_places, checksum_places[:-1]]))
+        wrong = runs.mismatched(hash_blocks(blocks[: block_starts[-1]]), data[size:].view(CHECKSUM))
+        places = (run_places - runs.firsts * BLOCK)[runs.of_range] + ranges.starts
+        return joined(data, places, ranges.sizes), wrong
 
 
 def _fill(ranges: Ranges, data: NDArray[np.uint8], places: Ints) -> None:
@@ -134,6 +128,18 @@ class _Runs(NamedTuple):
         owners, numbers = np.divmod(keys, 1 << _FILE_SHIFT)
         checked = np.array([bool(file.checksums) for file in ranges.files])[owners]
         return cls(ranges, owners, numbers, blocks, checked, of_range)
+
+    def mismatched(self, hashes: Hashes, checksums: Hashes) -> list[Readable]:
+        """The files with a wrong block, given each block's hash, and the checksums that exist."""
+        files = self.ranges.files
+        run_of, numbers = counted(self.firsts, self.blocks)
+        covered = self.checked[run_of]
+        owners = self.owners[run_of][covered]
+        seeds = np.array(
+            [file.checksums.seed if file.checksums else 0 for file in files], np.uint64
+        )
+        wrong = seeded(hashes[covered], seeds[owners], numbers[covered]) != checksums
+        return [files[owner] for owner in set(owners[wrong].tolist())]
 
     def with_checksums(self) -> Ranges:
         """The bytes of each run, and then the checksums of those that have them."""

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,24 +49,16 @@ class Collator:
     def masks(self) -> list[Masks]:
         return self._grid.masks if self._grid else [Masks()] * len(self.loss_tokens)
 
-    @functools.cached_property
-    def segments(self) -> Sequence[Ints | None]:
-        """Those of each batch's masks."""
-        if not self.settings.document_mask:
-            return [None] * len(self.loss_tokens)
-        if not self.stacked:
-            return [masks.segments for masks in self.masks]
-        lengths = self.stacked.masks[0].segments
-        assert lengths is not None
-        return _cut(lengths, starts_of(lengths).searchsorted(self.edges * self.settings.seq_len))
-
-    @functools.cached_property
-    def stacked(self) -> "Collator | None":
-        """All the rows as one batch, if each of several batches is just some rows of that."""
+    @property
+    def stackable(self) -> bool:
+        """Whether several batches, laid out as one, are just their rows in turn."""
         ragged = self.settings.flatten or LAYOUTS[self.settings.layout].single_documents
-        if ragged or self._has_filler or len(self.edges) == 2:
-            return None
-        return Collator(self._block, self.edges[[0, -1]], self.settings)
+        return not (ragged or self._has_filler)
+
+    def stacked(self, batches: int) -> "Collator":
+        """With each so many batches as one."""
+        edges = np.append(self.edges[:-1:batches], self.edges[-1])
+        return Collator(self._block, edges, self.settings)
 
     def narrow(self, batch: int) -> NarrowBatch:
         settings = self.settings

@@ -30,6 +30,7 @@ class Portion(NamedTuple):
 
     size: int  # in bytes
     steps: int = MOST_BLOCK_STEPS
+    under_way: int = 1  # how many such blocks a client may have asked a server for
 
 
 ONE_STEP = Portion(0)

@@ -1,6 +1,7 @@
 """Turns a narrow batch into a model's inputs. Every array returned is newly allocated."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,20 @@ def widen(batch: NarrowBatch, settings: Settings) -> dict[str, Any]:
     return inputs
 
 
-def widen_all(collator: Collator) -> list[dict[str, Any]]:
-    """Every batch of a block. Where it can, this widens them as one, and gives each its rows."""
+def widen_together(collator: Collator, count: int) -> Iterator[list[dict[str, Any]]]:
+    """A block's batches, `count` at a time. Where it can, this widens those as one."""
     settings = collator.settings
-    if not (stacked := collator.stacked):
-        return [widen(collator.narrow(i), settings) for i in range(len(collator.loss_tokens))]
-    inputs = widen(stacked.narrow(0), settings).items()
-    edges = itertools.pairwise(collator.edges.tolist())
-    return [{key: array[first:stop] for key, array in inputs} for first, stop in edges]
+    numbers = range(len(collator.loss_tokens))
+    stacked = collator.stacked(count) if collator.stackable and count > 1 else None
+    edges = collator.edges.tolist()
+    for first in numbers[::count]:
+        if not stacked:
+            yield [widen(collator.narrow(i), settings) for i in numbers[first : first + count]]
+            continue
+        inputs = widen(stacked.narrow(first // count), settings).items()
+        own = [edge - edges[first] for edge in edges[first : first + count + 1]]
+        parts = itertools.starmap(slice, itertools.pairwise(own))
+        yield [{key: array[part] for key, array in inputs} for part in parts]
 
 
 def _positions(segments: Ints, shape: tuple[int, ...]) -> Ints:
