@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes.util
-import functools
 import os
 import random
 import subprocess
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.environments import python_of
@@ -17,7 +17,7 @@ from benchmarks.shards import RUN, linked, stepped
 _DELAY = 0.003  # seconds
 _SHARDS = 150_000
 _LOOP_ROWS = 200
-_STEPS = 2000
+_STEPS = 4000
 
 
 def bench_latency(bench: Bench) -> None:
@@ -26,15 +26,20 @@ def bench_latency(bench: Bench) -> None:
         return
     dataset = linked(bench.scratch, _SHARDS)
     shards = [path.relative_to(dataset) for path in dataset.glob("shards/*/*-000*.tokens")]
-    with _slowly(dataset, bench.scratch / "slow") as mount:
+    with (
+        _mounted(dataset, bench.scratch / "slow", _DELAY) as slow,
+        _mounted(dataset, bench.scratch / "quick", 0) as quick,
+    ):
 
-        def loader(**settings: object) -> float:
+        def loader(mount: Path, **settings: object) -> float:
             return stepped(mount, _STEPS, **settings)["rows_a_second"]
 
         contenders = {
-            "a loop of open and pread": functools.partial(_loop, mount, shards),
-            "tokenreel, embedded": loader,
-            "with document_mask": functools.partial(loader, document_mask=True),
+            "a loop of open and pread": partial(_loop, slow, shards),
+            "that loop, with no delay": partial(_loop, quick, shards),
+            "tokenreel, embedded": partial(loader, slow),
+            "tokenreel, with no delay": partial(loader, quick),
+            "tokenreel, with document_mask": partial(loader, slow, document_mask=True),
         }
         title = f"One row a step from {_SHARDS:,} shards, with {_DELAY * 1e3:g} ms for each call"
         compare(title, "rows/s", contenders, min(bench.rounds, 3))
@@ -51,10 +56,10 @@ def _loop(mount: Path, shards: list[Path]) -> float:
 
 
 @contextlib.contextmanager
-def _slowly(folder: Path, mount: Path) -> Iterator[Path]:
+def _mounted(folder: Path, mount: Path, delay: float) -> Iterator[Path]:
     mount.mkdir()
     script = Path(__file__).with_name("slow_mount.py")
-    with subprocess.Popen([python_of("fuse"), "-P", script, folder, mount, str(_DELAY)]) as daemon:
+    with subprocess.Popen([python_of("fuse"), "-P", script, folder, mount, str(delay)]) as daemon:
         try:
             while not mount.is_mount() and daemon.poll() is None:
                 time.sleep(0.1)

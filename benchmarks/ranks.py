@@ -6,10 +6,12 @@ makes the calls that a resumed loader makes, and asks for steps by the loader's 
 
 import asyncio
 import contextlib
+import gc
 import random
 import time
 import tracemalloc
 from collections import deque
+from pathlib import Path
 
 import grpc
 
@@ -55,8 +57,7 @@ def bench_holding(bench: Bench) -> None:
     )
 
 
-def bench_ranks(bench: Bench) -> None:
-    dataset = linked(bench.scratch, _SHARDS)
+def _large_plan(dataset: Path) -> SentPlan:
     rng = random.Random(0)
     names = [f"s{number}" for number in range(SOURCES)]
     schedule = [
@@ -67,9 +68,14 @@ def bench_ranks(bench: Bench) -> None:
     with tokenreel.Loader(dataset, **settings, rank=0, world_size=_RANKS) as loader:
         bad = [(rng.choice(names), rng.randrange(10**8)) for _ in range(_QUARANTINED)]
         loader.amend(quarantine=bad)
-        sent = SentPlan(read_state(loader.state_dict())[0])
+        return SentPlan(read_state(loader.state_dict())[0])
 
+
+def bench_ranks(bench: Bench) -> None:
+    dataset = linked(bench.scratch, _SHARDS)
+    sent = _large_plan(dataset)
     allow_many_files()
+    gc.set_threshold(10**6)  # thousands of ranks do not usually share a collector
     with serving(dataset.parent, "--workers=2") as server:
         firsts, waits = asyncio.run(_run(server.address, dataset.name, sent))
         peak = sum(status(process, "VmHWM") for process in (server.pid, *children(server)))
@@ -108,7 +114,7 @@ class _Rank:
         self._dataset = dataset
         self._plan = sent.for_stream()
         self._channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
-        self._appetite = Appetite(prefetch_steps=None)
+        self._appetite = Appetite(number, prefetch_steps=None)
         self._changed = asyncio.Condition()
 
     async def take(self) -> None:
@@ -136,10 +142,9 @@ class _Rank:
     async def _open(self) -> None:
         stub = DataServiceStub(self._channel)
         named = pb.ResolvePlanRequest(dataset=self._dataset, plan_sha256=self._plan.sha256)
-        for _ in range(2):  # to load its state, and then before it asks for the description
-            if (await stub.ResolvePlan(named, wait_for_ready=True)).send_plan:
-                plan = pb.Plan.FromString(self._plan.data)
-                await stub.ResolvePlan(pb.ResolvePlanRequest(dataset=self._dataset, plan=plan))
+        if (await stub.ResolvePlan(named, wait_for_ready=True)).send_plan:
+            plan = pb.Plan.FromString(self._plan.data)
+            await stub.ResolvePlan(pb.ResolvePlanRequest(dataset=self._dataset, plan=plan))
         await stub.DescribeDataset(pb.DescribeDatasetRequest(dataset=self._dataset))
 
     async def _keep(self, reply: bytes) -> None:

@@ -66,7 +66,7 @@ class Sender:
         self._portion = Portion(0)
         self._items = stream(resources.binder, request, lambda: self._portion)
         self._step_bytes = 0
-        self._threads: Executor | None = None  # at first, and while waiting: those for starting
+        self._threads: Executor | None = None  # None: those for starting, which may index
         self._said_at = 0.0
 
     async def pull(self, steps: int) -> None:
@@ -91,6 +91,7 @@ class Sender:
         """This can take minutes of indexing, so it holds no budget and no reading thread."""
         binder = self._resources.binder
         self._step_bytes = await asyncio.to_thread(largest_step_bytes, binder, self._request)
+        self._threads = self._resources.threads[self._request.dataset]
 
     async def _send(self, portion: Portion, asked: bool) -> bool:
         """The next block, after any waiting. False at the end of the stream."""

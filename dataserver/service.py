@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import itertools
 import logging
 from collections.abc import AsyncIterator, Iterable
@@ -18,6 +19,7 @@ from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.sending import Resources, Sender
 from tokenreel.dataserver.streams import Streams
 from tokenreel.errors import TokenreelError, require
+from tokenreel.memo import Memo
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.ranges.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
@@ -35,6 +37,8 @@ from tokenreel.wire.worker_stats import WorkerStats
 # Starting a stream can take minutes of indexing, so it has threads of its own, and never holds up
 # the streams that are under way.
 _STARTING_THREADS = 64
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # at the usual 700, thousands of streams cost 7% more
+_DESCRIBED_BYTES = 2**20
 
 
 class DataService:
@@ -45,12 +49,14 @@ class DataService:
 
     def __init__(self, root: Root | RemoteRoot, max_streams: int, workers: WorkerStats) -> None:
         keep_freed_memory()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._root = root
         self._workers = workers
         self._streams = Streams(max_streams)
         self._catalog = Catalog(root.locate, root.policy)
         self._plans = Plans(self._catalog)
         self._resources = Resources(self._plans.binder, self._streams.__len__)
+        self._described: Memo[bytes] = Memo(_DESCRIBED_BYTES)  # every rank asks
         self._loop: asyncio.AbstractEventLoop | None = None
         metrics.inherit(workers.left_behind().get("metrics", []))
 
@@ -97,11 +103,14 @@ class DataService:
     ) -> pb.ListDatasetsResponse:
         return pb.ListDatasetsResponse(datasets=await asyncio.to_thread(self._root.names))
 
-    async def DescribeDataset(
-        self, request: pb.DescribeDatasetRequest, call: Call
-    ) -> pb.DescribeDatasetResponse:
-        info = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).info)
-        return pb.DescribeDatasetResponse(info=messages.info_message(info))
+    async def DescribeDataset(self, request: pb.DescribeDatasetRequest, call: Call) -> bytes:
+        snapshot = await asyncio.to_thread(self._catalog.open, request.dataset)
+
+        def described() -> bytes:
+            reply = pb.DescribeDatasetResponse(info=messages.info_message(snapshot.info))
+            return reply.SerializeToString()
+
+        return self._described.get(snapshot.version, described, len)
 
     async def GetTokenizer(
         self, request: pb.GetTokenizerRequest, call: Call

@@ -9,23 +9,25 @@ _SECONDS = 10  # of consumption are kept in hand, since a frozen server is left 
 _LEAST_STEPS = 2
 _MOST_BYTES = 2**25
 # A block has a large fixed cost, at both ends.
-_LEAST_BLOCK_BYTES = 2**18
+_LEAST_BLOCK_BYTES = 192 * 1024
 _MOST_BLOCK_BYTES = 2**22
 
 
 class Appetite:
     """For one stream. `prefetch_steps`, if given, is how many steps to hold whatever the pace.
 
-    After one step of 32 KiB, it asks for eight at a time, whenever fewer than two are left:
+    After one step of 32 KiB, it asks for six at a time, whenever fewer than two are left:
 
-    >>> appetite = Appetite(prefetch_steps=None)
+    >>> appetite = Appetite(rank=0, prefetch_steps=None)
     >>> appetite.saw(steps=1, size=32 * 1024)
     >>> appetite.took(1)
     >>> appetite.portion().steps, appetite.has_room(held=1), appetite.has_room(held=2)
-    (8, True, False)
+    (6, True, False)
     """
 
-    def __init__(self, prefetch_steps: int | None) -> None:
+    def __init__(self, rank: int, prefetch_steps: int | None) -> None:
+        # It differs by rank, or thousands in lockstep would all ask at the same step.
+        self._least_block_bytes = _LEAST_BLOCK_BYTES + _LEAST_BLOCK_BYTES * (rank % 6) // 6
         self._fixed = prefetch_steps
         self._step_bytes = _LEAST_BLOCK_BYTES
         self._takes: deque[tuple[float, int]] = deque()  # each a time, and a number of steps
@@ -53,7 +55,7 @@ class Appetite:
         if self._fixed:
             return Portion(_MOST_BLOCK_BYTES, min(max(self._fixed // 4, 1), MOST_BLOCK_STEPS))
         most = min(self._steps_in(_MOST_BLOCK_BYTES), MOST_BLOCK_STEPS)
-        steps = min(max(self._recent // 4, self._steps_in(_LEAST_BLOCK_BYTES)), most)
+        steps = min(max(self._recent // 4, self._steps_in(self._least_block_bytes)), most)
         hungry = self._recent > 32 * most  # then one block is read while the last is on its way
         return Portion(_MOST_BLOCK_BYTES, steps, under_way=2 if hungry else 1)
 

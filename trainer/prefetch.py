@@ -88,4 +88,5 @@ class Prefetcher:
         prepare = functools.partial(
             Batches, ordering=position.ordering, pace=self.pace, device=self.device
         )
-        return Reading(self._backend, request, prepare, Appetite(self._steps))
+        appetite = Appetite(request.share.rank, self._steps)
+        return Reading(self._backend, request, prepare, appetite)

@@ -29,7 +29,7 @@ def starts_of(lengths: Sequence[int] | Ints) -> Ints:
     [0, 3, 4, 6]
     """
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:], dtype=np.int64)
+    np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts
 
 

@@ -206,7 +206,7 @@ def test_hints_are_given_while_the_disk_is_read_and_not_once_it_is_warm(mix, mon
     def hinted_rows(disk_activity):
         spans, announce = [], TokenArray.announce
         with monkeypatch.context() as patch:
-            patch.setattr(readahead, "_disk_activity", disk_activity)
+            patch.setattr(readahead, "disk_activity", disk_activity)
             patch.setattr(
                 TokenArray, "announce", lambda a, *s: (spans.extend(s[0]), announce(a, *s))
             )

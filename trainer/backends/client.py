@@ -67,7 +67,7 @@ class Client:
     """The data service of one replica. A request is given as its fields, and what it `needs`."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
         self._stub = DataServiceStub(connection.channel)
 
     def call(self, rpc: str, timeout: float, needs: Set[str] = frozenset(), **fields: Any) -> Any:
@@ -130,7 +130,7 @@ class Client:
         def ask(**asked: Any) -> None:
             requests.put(pb.PullBatchesRequest(**asked).SerializeToString())
 
-        channel: Any = self._connection.channel
+        channel: Any = self.connection.channel
         pull = channel.stream_stream(f"/{_SERVICE}/PullBatches")
         try:
             ask(stream=fields, plan_sha256=plan.sha256)
@@ -172,7 +172,7 @@ class Client:
             call.cancel()
 
     def _metadata(self, needs: Set[str]) -> Metadata:
-        return *self._connection.metadata, *introduction(needs)
+        return *self.connection.metadata, *introduction(needs)
 
     def _begun(self, call: Any, needs: Set[str]) -> Iterator[Any]:
         """A stream's messages. Until it has answered, a server's features are unknown."""

@@ -22,7 +22,7 @@ from tokenreel.trainer.backends.base import Stop, same_tokenizer
 from tokenreel.trainer.backends.client import Client, SentPlan
 from tokenreel.values import Value, digest
 from tokenreel.wire import messages
-from tokenreel.wire.replicas import Failure, Replica, Replicas, pauses
+from tokenreel.wire.replicas import Connection, Failure, Replica, Replicas, pauses
 from tokenreel.wire.security import Security
 
 log = logging.getLogger("tokenreel")
@@ -48,6 +48,7 @@ class Remote:
         self._warns = rank == 0
         self._replicas = Replicas(servers, Client, security, rank)
         self._latest: SentPlan | None = None
+        self._checked: tuple[Connection, str] | None = None  # the latest plan, and who checked it
 
     def exists(self) -> bool:
         def call(client: Client, left: float) -> bool:
@@ -60,7 +61,8 @@ class Remote:
 
     def describe(self, plan: Plan) -> Info:
         def call(client: Client, left: float) -> Info:
-            client.check_plan(self.dataset, self._sent(plan), left)  # it must have the plan's data
+            if self._checked != (client.connection, plan.key):  # it must have the plan's data
+                client.check_plan(self.dataset, self._sent(plan), left)
             reply = client.call("DescribeDataset", left, dataset=self.dataset)
             return messages.read_info(reply.info)
 
@@ -79,6 +81,7 @@ class Remote:
 
             def check(client: Client, left: float) -> None:
                 self._warn(client.check_plan(self.dataset, sent, left))
+                self._checked = client.connection, sent.plan.key
 
             self._replicas.ask(check, self._timeout)
             return basis

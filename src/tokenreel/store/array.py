@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, groups, ranges, scatter, starts_of
 from tokenreel.store.columns import WORD, Column, Partition
-from tokenreel.store.ranges.stored import Ranges
+from tokenreel.store.ranges.stored import Access, Ranges
 from tokenreel.store.ranges.verified import announce, read_ranges
 from tokenreel.store.shard import DTYPES
 from tokenreel.store.table import Prefix, Shards, ShardTable
@@ -36,7 +36,11 @@ class TokenArray:
     @functools.cached_property
     def distant(self) -> bool:
         """Whether spans must be announced long before they are read."""
-        return bool(self.shards) and self.shards[0].tokens.distant
+        return bool(self.shards) and self.shards[0].tokens.access is Access.DISTANT
+
+    @functools.cached_property
+    def mapped(self) -> bool:
+        return bool(self.shards) and self.shards[0].tokens.access is Access.MAPPED
 
     @property
     def tokens(self) -> int:
@@ -89,6 +93,12 @@ class TokenArray:
     def document_at(self, positions: Ints) -> Ints:
         """The number of the document that holds each position."""
         return self._documents.parts_at(positions)
+
+    def documents_near(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """For each span, the first and the stop of its shards' documents. That reads no file."""
+        firsts = self.token_starts.searchsorted(starts, "right") - 1
+        stops = self.token_starts.searchsorted(starts + lengths)
+        return self.document_starts[firsts], self.document_starts[stops]
 
     def document_spans(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where each document starts and stops."""

@@ -16,7 +16,7 @@ from tokenreel.store.checksums import checksums_size, seed_of
 from tokenreel.store.entries import decode_entry
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File
-from tokenreel.store.ranges.choice import read_with, should_map
+from tokenreel.store.ranges.choice import access_to, read_with
 from tokenreel.store.ranges.local import LocalFile
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.ranges.stored import Checksums, Readable, StoredFile
@@ -116,7 +116,7 @@ class Opener:
         folder = opened.path.rpartition(os.sep)[0]
         if policy.within:
             self._check_inside(opened.path if file.outside else folder, bool(file.outside))
-        opened.mapped = should_map(self._read_with, folder, self.mapped_size)
+        opened.access = access_to(self._read_with, folder, self.mapped_size)
         return opened
 
     def _open_shard(self, data: bytes, token_size: int) -> ShardFiles:

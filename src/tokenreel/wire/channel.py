@@ -35,6 +35,7 @@ SERVER_OPTIONS = [
     # The ranks of a run all call at once. By default, those after the first 1,000 may be dropped.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
+    ("grpc.server_max_unrequested_time_in_server", 3600),  # seconds
     # Clients ping while their trainer is paused. By default that gets them disconnected.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),

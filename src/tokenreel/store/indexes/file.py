@@ -21,9 +21,10 @@ from tokenreel.store.checksums import checksums_of, seed_of
 from tokenreel.store.columns import WORD, pack
 from tokenreel.store.files import unreadable
 from tokenreel.store.opener import ShardFiles, read_ends
+from tokenreel.store.ranges.choice import is_local
 from tokenreel.store.ranges.local import release_files
 from tokenreel.store.ranges.pread import descriptors, read_parts
-from tokenreel.store.ranges.stored import Checksums, Parts, Readable, StoredFile
+from tokenreel.store.ranges.stored import Access, Checksums, Parts, Readable, StoredFile
 from tokenreel.store.shard import END
 
 INLINE_BYTES = 16_384  # of document ends; deriving more would hold the interpreter for too long
@@ -149,6 +150,7 @@ class IndexFile(Readable):
         self._derivation = derivation
         self.path = derivation.path
         self.size = size
+        self.access = Access.DISK if is_local(derivation.deriver.folder) else Access.MOUNTED
         self.checksums = None
         if checked:
             self.checksums = Checksums(IndexFile(derivation, size, False), size, derivation.seed)

@@ -7,6 +7,7 @@ import resource
 
 from tokenreel.errors import require
 from tokenreel.store.ranges.mappings import MOST_MAPPED, can_gather
+from tokenreel.store.ranges.stored import Access
 
 _VARIABLE = "TOKENREEL_READ_WITH"
 # On others, such as Lustre, NFS and FUSE, each page of a mapping may be a round trip.
@@ -22,18 +23,23 @@ def read_with() -> str:
     return chosen
 
 
-def should_map(chosen: str, folder: str, dataset_size: int) -> bool:
-    """Whether to map the files in one of a dataset's folders."""
-    if chosen == "auto":
-        return dataset_size <= MOST_MAPPED and _suits_mapping(folder)
-    return chosen == "mmap" and can_gather()
+def access_to(chosen: str, folder: str, dataset_size: int) -> Access:
+    """How to read the files in one of a dataset's folders."""
+    if chosen == "mmap" and can_gather():
+        return Access.MAPPED
+    if chosen != "auto" or not is_local(folder):
+        return Access.MOUNTED
+    return Access.MAPPED if dataset_size <= MOST_MAPPED and _may_map() else Access.DISK
 
 
 @functools.lru_cache(maxsize=4096)
-def _suits_mapping(folder: str) -> bool:
+def is_local(folder: str) -> bool:
+    return _file_system(folder) in _LOCAL
+
+
+def _may_map() -> bool:
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)  # `ulimit -v`, which mappings eat up
-    unlimited = address_space == resource.RLIM_INFINITY
-    return unlimited and can_gather() and _file_system(folder) in _LOCAL
+    return address_space == resource.RLIM_INFINITY and can_gather()
 
 
 def _file_system(folder: str) -> str:

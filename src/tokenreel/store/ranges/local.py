@@ -11,20 +11,20 @@ from tokenreel.store.manifest import File
 from tokenreel.store.ranges.mappings import Mapping, mappings
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.ranges.pread import Descriptor, descriptors, read_parts
-from tokenreel.store.ranges.stored import Parts, StoredFile
+from tokenreel.store.ranges.stored import Access, Parts, StoredFile
 
 
 class LocalFile(StoredFile):
     """`size` bytes, from `offset` in the file at `path`. Making one costs no system call."""
 
-    __slots__ = ("_policy", "_whole", "mapped", "offset")
+    __slots__ = ("_policy", "_whole", "offset")
 
     def __init__(self, root: Path, file: File, policy: FilePolicy) -> None:
         self.path, self.offset, self._whole = place_of(root, file)
         self.size = file.size
         self.sha256 = file.sha256
         self.checksums = None
-        self.mapped = False  # whether to map it
+        self.access = Access.MOUNTED
         self._policy = policy
 
     def open(self) -> BinaryIO:
@@ -45,7 +45,7 @@ class LocalFile(StoredFile):
         raise DataError(f"{self.path} ended too soon. {REPAIR}")
 
     def mapping(self) -> Mapping | None:
-        if not self.mapped:
+        if self.access is not Access.MAPPED:
             return None
         key = self.path, self.offset, self.sha256, self.stamp()
         return mappings.get(key, self.open, self.offset, self.size)

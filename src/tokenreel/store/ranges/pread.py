@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenreel.arrays import Ints
 from tokenreel.errors import DataError
 from tokenreel.store.ranges.inflight import in_flight
-from tokenreel.store.ranges.stored import Parts, Ranges, Readable
+from tokenreel.store.ranges.stored import Parts, Ranges, Readable, on_disk
 
 _MOST_OPEN = 512  # more would push the program's own descriptors past what `select` can watch
 _MOST_PARTS = 8  # of one file, read in turn
@@ -29,7 +29,7 @@ def fill(ranges: Ranges, data: NDArray[np.uint8], places: Ints) -> None:
             parts = latest[owner] = []
             visits.append((ranges.files[owner], parts))
         parts.append((start, memory[place:stop]))
-    in_flight(_visit, visits)
+    in_flight(_visit, visits, on_disk(ranges.files))
 
 
 def _visit(visit: tuple[Readable, Parts]) -> None:

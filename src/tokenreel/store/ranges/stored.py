@@ -1,6 +1,7 @@
 """A dataset's file, wherever it is kept, and a request for parts of many."""
 
 import abc
+import enum
 import hashlib
 from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
@@ -11,6 +12,15 @@ from tokenreel.store.files import REPAIR, damaged
 from tokenreel.store.ranges.mappings import Mapping
 
 Parts = Sequence[tuple[int, memoryview]]  # each a start in a file, and memory to fill from there
+
+
+class Access(enum.Enum):
+    """How a file is best read."""
+
+    MAPPED = enum.auto()
+    DISK = enum.auto()  # by `pread`, which is quick unless it reaches the disk
+    MOUNTED = enum.auto()  # by `pread`, where any call may wait for a network
+    DISTANT = enum.auto()  # slowly, unless `fetch_soon` was called long before
 
 
 class Checksums(NamedTuple):
@@ -24,11 +34,11 @@ class Checksums(NamedTuple):
 class Readable(abc.ABC):
     """`size` bytes. Read parts of them with `read_ranges`, which checks what these methods give."""
 
-    __slots__ = ("checksums", "path", "size")
+    __slots__ = ("access", "checksums", "path", "size")
     path: str
     size: int
     checksums: Checksums | None
-    distant = False  # it is slow to read, unless `fetch_soon` was called long before
+    access: Access
 
     @abc.abstractmethod
     def read_into(self, parts: Parts) -> None: ...
@@ -83,6 +93,10 @@ class StoredFile(Readable):
         if hashlib.sha256(data).hexdigest() != self.sha256:
             raise damaged(self.path)
         return data
+
+
+def on_disk(files: Sequence[Readable]) -> bool:
+    return all(file.access is not Access.MOUNTED for file in files)
 
 
 class Ranges(NamedTuple):

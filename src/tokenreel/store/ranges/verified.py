@@ -11,7 +11,7 @@ from tokenreel.store.checksums import BLOCK, CHECKSUM, Hashes, hash_blocks, seed
 from tokenreel.store.ranges import mapped, pread
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.ranges.scratch import scratch
-from tokenreel.store.ranges.stored import Ranges, Readable
+from tokenreel.store.ranges.stored import Access, Ranges, Readable, on_disk
 
 _ATTEMPTS = 3  # a bad file may have been replaced by a good copy
 _MOST_BYTES = 2**24  # of blocks, read at once
@@ -41,7 +41,7 @@ def read_range(file: Readable, start: int, size: int) -> NDArray[np.uint8]:
 
 def announce(ranges: Ranges) -> None:
     """Start to bring in as many of these as there is room for, and return without waiting."""
-    if not ranges.files[0].distant:
+    if ranges.files[0].access is not Access.DISTANT:
         if mapped.suits(ranges.files):
             mapped.announce(_Runs.covering(ranges).with_checksums())
         return
@@ -58,9 +58,9 @@ def _read_until_good(ranges: Ranges) -> NDArray[np.uint8]:
     tracked = [file for file in ranges.files if not file.checksums]
     read = _unchecked if len(tracked) == len(ranges.files) else _checked
     for _ in range(_ATTEMPTS):
-        before = in_flight(lambda file: file.stamp(), tracked)
+        before = in_flight(lambda file: file.stamp(), tracked, on_disk(tracked))
         data, suspects = read(ranges)
-        after = in_flight(lambda file: file.stamp(afresh=True), tracked)
+        after = in_flight(lambda file: file.stamp(afresh=True), tracked, on_disk(tracked))
         suspects += (f for f, old, new in zip(tracked, before, after, strict=True) if old != new)
         if not suspects:
             return data

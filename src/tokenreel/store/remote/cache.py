@@ -19,7 +19,7 @@ from tokenreel.errors import TokenreelError, UsageError
 from tokenreel.store.files import unreadable
 from tokenreel.store.manifest import File
 from tokenreel.store.ranges.pread import read_parts
-from tokenreel.store.ranges.stored import Parts, StoredFile
+from tokenreel.store.ranges.stored import Access, Parts, StoredFile
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.places import checked_blocks
 
@@ -82,12 +82,11 @@ class Cache(NamedTuple):
 class CachedFile(StoredFile):
     """Fetched whole when needed. It is opened for each read, so that eviction frees its space."""
 
-    distant = True
-
     def __init__(self, cache: Cache, bucket: Bucket, file: File) -> None:
         self.path = f"{bucket}/{file.path}"
         self.size = file.size
         self.sha256 = file.sha256
+        self.access = Access.DISTANT
         self.checksums = None
         self.cache = cache
         self._bucket = bucket

@@ -37,6 +37,10 @@ class Quarantine:
     def __bool__(self) -> bool:
         return bool(len(self._documents))
 
+    def has_any(self, firsts: Ints, stops: Ints) -> NDArray[np.bool_]:
+        """Whether each run of documents has one that is ever quarantined."""
+        return self._documents.searchsorted(firsts) < self._documents.searchsorted(stops)
+
     def holds(self, documents: Ints, steps: Ints | int) -> NDArray[np.bool_]:
         """Whether each document is quarantined in its step."""
         if not self:

@@ -10,6 +10,7 @@ from tokenreel.store.array import Pieces
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.read.block import (
+    NO_STRETCHES,
     RowBlock,
     RowColumns,
     StepColumns,
@@ -46,17 +47,42 @@ def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[n
         pieces = Pieces(starts_of(spans.lengths), spans.documents, spans.offsets)
     else:
         pieces = bound.array.pieces(spans.starts, spans.lengths)
-    step_starts = starts_of(spans.row_lengths)[starts_of(selection.step_rows)]
-    steps = selection.steps.start + step_starts.searchsorted(pieces.edges[:-1], "right") - 1
-    return pieces, bound.quarantine.holds(pieces.documents, steps)
+    return pieces, _held(bound, selection, pieces.documents, pieces.edges[:-1])
 
 
 def _marks(bound: BoundPlan, selection: Selection) -> TokenColumns:
-    if not (bound.settings.document_mask or bound.quarantine):
-        return TokenColumns.marked()
-    pieces, held = pieces_of(bound, selection)
-    breaks = pieces.edges[:-1] if bound.settings.document_mask else NONE
-    return TokenColumns.marked(breaks=breaks, quarantined=_between(pieces.edges)[held])
+    if bound.settings.document_mask:
+        pieces, held = pieces_of(bound, selection)
+        return TokenColumns.marked(NONE, pieces.edges[:-1], _between(pieces.edges)[held])
+    if bound.quarantine:
+        return TokenColumns.marked(quarantined=_quarantined(bound, selection))
+    return TokenColumns.marked()
+
+
+def _quarantined(bound: BoundPlan, selection: Selection) -> Ints:
+    """Documents are looked up only in the shards that have a quarantined one."""
+    _, starts, lengths, documents, _ = selection.rows.spans
+    edges = starts_of(lengths)
+    stretches = _between(edges)
+    if not len(documents):
+        near = bound.quarantine.has_any(*bound.array.documents_near(starts, lengths))
+        if not near.any():
+            return NO_STRETCHES
+        piece_edges, documents, _ = bound.array.pieces(starts[near], lengths[near])
+        near_starts = starts_of(lengths[near])[:-1]
+        span = near_starts.searchsorted(piece_edges[:-1], "right") - 1
+        passed_over = (edges[:-1][near] - near_starts)[span]
+        stretches = _between(piece_edges) + passed_over[:, None]
+    return stretches[_held(bound, selection, documents, stretches[:, 0])]
+
+
+def _held(
+    bound: BoundPlan, selection: Selection, documents: Ints, places: Ints
+) -> NDArray[np.bool_]:
+    """Whether each document is quarantined in the step that has its place among the tokens."""
+    step_starts = starts_of(selection.rows.spans.row_lengths)[starts_of(selection.step_rows)]
+    steps = selection.steps.start + step_starts.searchsorted(places, "right") - 1
+    return bound.quarantine.holds(documents, steps)
 
 
 def _between(edges: Ints) -> Ints:

@@ -1,7 +1,6 @@
 """Decides when to announce the tokens that will be read. While data is warm, that is pure cost."""
 
 import itertools
-import resource
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
 from tokenreel.store.array import TokenArray
+from tokenreel.store.ranges.inflight import disk_activity
 from tokenreel.stream.read.block import RowBlock
 
-_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _PATIENCE = 64  # blocks that need no disk, after which the data counts as warm
 _AHEAD_ON_DISK = 1  # blocks
 _AHEAD_IN_BUCKET = 32
@@ -49,26 +48,26 @@ class ReadAhead:
     def _ahead(self) -> int:
         if self._array.distant:
             return _AHEAD_IN_BUCKET
-        return _AHEAD_ON_DISK if self._cold_for > 0 else 0
+        return _AHEAD_ON_DISK if self._hinting else 0
+
+    @property
+    def _hinting(self) -> bool:
+        """Files that are not mapped take no hints: their reads are in flight together."""
+        return self._cold_for > 0 and self._array.mapped
 
     def _read_next(self) -> tuple[RowBlock, NDArray[Any]]:
-        before = _disk_activity()
+        before = disk_activity()
         if self._array.distant:  # again each time, since a cache takes only what it has room for
             self._announce(self._coming)
-        elif self._cold_for > 0:
+        elif self._hinting:
             self._announce(list(self._coming)[self._announced :])
         block, starts, lengths = self._coming.popleft()
         self._announced = max(self._announced - 1, 0)
         ids = self._array.read(starts, lengths)
-        self._cold_for = _PATIENCE if _disk_activity() != before else self._cold_for - 1
+        self._cold_for = _PATIENCE if disk_activity() != before else self._cold_for - 1
         return block, ids
 
     def _announce(self, blocks: Iterable[Unread]) -> None:
         if spans := [(unread.starts, unread.lengths) for unread in blocks]:
             self._array.announce(*np.concatenate(spans, axis=1))
         self._announced = len(self._coming)
-
-
-def _disk_activity() -> tuple[int, int]:
-    usage = resource.getrusage(_THREAD)
-    return usage.ru_majflt, usage.ru_inblock
