@@ -23,7 +23,7 @@ from tokenreel.wire.batches import encode_block
 from tokenreel.wire.guard import Call
 
 _USUAL_BYTES = 2**20  # for clients that have gRPC's default limit
-_MOST_BYTES = 2**22
+_MOST_BYTES = 2**23
 # A stream that does not ask for its messages always has one waiting, so those share a total.
 _ALL_UNASKED_BYTES = 2**27
 _LEAST_UNASKED_BYTES = 2**16

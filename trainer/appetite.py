@@ -10,7 +10,7 @@ _LEAST_STEPS = 2
 _MOST_BYTES = 2**25
 # A block has a large fixed cost, at both ends.
 _LEAST_BLOCK_BYTES = 192 * 1024
-_MOST_BLOCK_BYTES = 2**22
+_MOST_BLOCK_BYTES = 2**23
 
 
 class Appetite:
@@ -55,7 +55,7 @@ class Appetite:
         if self._fixed:
             return Portion(_MOST_BLOCK_BYTES, min(max(self._fixed // 4, 1), MOST_BLOCK_STEPS))
         most = min(self._steps_in(_MOST_BLOCK_BYTES), MOST_BLOCK_STEPS)
-        steps = min(max(self._recent // 4, self._steps_in(self._least_block_bytes)), most)
+        steps = min(max(self._recent // 2, self._steps_in(self._least_block_bytes)), most)
         hungry = self._recent > 32 * most  # then one block is read while the last is on its way
         return Portion(_MOST_BLOCK_BYTES, steps, under_way=2 if hungry else 1)
 

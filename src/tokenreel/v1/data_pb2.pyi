@@ -845,7 +845,7 @@ class StreamBatchesRequest(google.protobuf.message.Message):
     """A label that the ranks of one run share, for ListStreams."""
     message_bytes: builtins.int
     """The most token bytes in a message, unless one step has more; 1 MiB if unset. Larger is faster,
-    up to 4 MiB. A busy server sends less.
+    up to 8 MiB. A busy server sends less.
     """
     @property
     def plan(self) -> global___Plan: ...

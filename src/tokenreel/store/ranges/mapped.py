@@ -32,6 +32,12 @@ def announce(ranges: Ranges) -> None:
         will_need(_addresses(held, ranges), ranges.sizes)
 
 
+def announce_whole(files: Sequence[Readable]) -> None:
+    """For small files. One long read costs a disk far less than a page for each row."""
+    for mapping in _mappings(files):
+        mapping.will_need_all()
+
+
 def _mappings(files: Sequence[Readable]) -> list[Mapping]:
     """Of all the files, or of none. Their addresses are valid for as long as these are held."""
     held = []

@@ -51,7 +51,14 @@ class Mapping:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._unmap = functools.partial(_libc.munmap, start, size)
         self.address: int = start + before
+        self._unannounced = size - before
         _libc.madvise(start, size, mmap.MADV_RANDOM)  # or a fault reads far more than its row
+
+    def will_need_all(self) -> None:
+        """Only the first call does anything."""
+        if size := self._unannounced:
+            self._unannounced = 0
+            will_need(np.array([self.address]), np.array([size]))
 
     def __del__(self) -> None:
         if self._unmap:

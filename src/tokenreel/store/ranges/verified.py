@@ -43,7 +43,8 @@ def announce(ranges: Ranges) -> None:
     """Start to bring in as many of these as there is room for, and return without waiting."""
     if ranges.files[0].access is not Access.DISTANT:
         if mapped.suits(ranges.files):
-            mapped.announce(_Runs.covering(ranges).with_checksums())
+            mapped.announce(ranges)
+            mapped.announce_whole([file.checksums.file for file in ranges.files if file.checksums])
         return
     before = 0
     for owner in dict.fromkeys(ranges.owners.tolist()):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,7 @@ from tokenreel.store.ranges.inflight import disk_activity
 from tokenreel.stream.read.block import RowBlock
 
 _PATIENCE = 64  # blocks that need no disk, after which the data counts as warm
-_AHEAD_ON_DISK = 1  # blocks
-_AHEAD_IN_BUCKET = 32
+_AHEAD_IN_BUCKET = 32  # blocks
 
 
 class Unread(NamedTuple):
@@ -27,28 +26,26 @@ class Unread(NamedTuple):
 
 
 class ReadAhead:
-    """Reads the tokens of one block after another, having announced those of the next."""
+    """Reads the tokens of one block after another, having announced them all at once.
+
+    A disk is told of one block at a time, which keeps it busy. A bucket is told of many.
+    """
 
     def __init__(self, array: TokenArray, wanted: Iterator[Unread]) -> None:
         self._array = array
         self._wanted = wanted
         self._coming: deque[Unread] = deque()
-        self._announced = 0  # of those
         self._cold_for = 1  # the first block is small, and announcing it shows if it is on disk
 
     def __iter__(self) -> Iterator[tuple[RowBlock, NDArray[Any]]]:
+        ahead = _AHEAD_IN_BUCKET if self._array.distant else 0
         for done in itertools.count():
             # Finding later rows must not delay the first batch, so the view opens gradually.
-            missing = 1 + min(4 * done, self._ahead()) - len(self._coming)
-            self._coming += itertools.islice(self._wanted, max(missing, 0))
+            missing = 1 + min(4 * done, ahead) - len(self._coming)
+            self._coming += itertools.islice(self._wanted, missing)
             if not self._coming:
                 return
             yield self._read_next()
-
-    def _ahead(self) -> int:
-        if self._array.distant:
-            return _AHEAD_IN_BUCKET
-        return _AHEAD_ON_DISK if self._hinting else 0
 
     @property
     def _hinting(self) -> bool:
@@ -57,17 +54,11 @@ class ReadAhead:
 
     def _read_next(self) -> tuple[RowBlock, NDArray[Any]]:
         before = disk_activity()
-        if self._array.distant:  # again each time, since a cache takes only what it has room for
-            self._announce(self._coming)
-        elif self._hinting:
-            self._announce(list(self._coming)[self._announced :])
+        # A bucket's are announced again each time, since a cache takes only what it has room for.
+        if self._array.distant or self._hinting:
+            spans = [(unread.starts, unread.lengths) for unread in self._coming]
+            self._array.announce(*np.concatenate(spans, axis=1))
         block, starts, lengths = self._coming.popleft()
-        self._announced = max(self._announced - 1, 0)
         ids = self._array.read(starts, lengths)
         self._cold_for = _PATIENCE if disk_activity() != before else self._cold_for - 1
         return block, ids
-
-    def _announce(self, blocks: Iterable[Unread]) -> None:
-        if spans := [(unread.starts, unread.lengths) for unread in blocks]:
-            self._array.announce(*np.concatenate(spans, axis=1))
-        self._announced = len(self._coming)
