@@ -37,7 +37,7 @@ test-compose: .venv/installed  ## needs a Docker engine
 	$(BIN)/pytest -m compose
 
 chaos: .venv/installed  ## SEED= varies the faults
-	$(BIN)/pytest -s -m "chaos or not chaos" tests/test_chaos.py
+	$(BIN)/pytest -s -m "(chaos or not chaos) and not s3" tests/test_chaos.py tests/test_damage.py
 
 check: .venv/installed .venv-protoc/installed
 	$(BIN)/ruff check .

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import tokenreel
 from benchmarks import (
+    bucket,
     building,
     cold,
+    faults,
     formats,
     latency,
     padding,
@@ -37,7 +39,8 @@ _SECTIONS = {
     "padding": padding.bench_padding,
     "training": waiting.bench_training,
     "commands": waiting.bench_commands,
-    "failover": server.bench_failover,
+    "failover": faults.bench_failover,
+    "bucket": bucket.bench_bucket,
 }
 if sys.platform == "linux":
     _SECTIONS |= {

@@ -4,7 +4,12 @@ from pathlib import Path
 
 from benchmarks.measure import medians
 
-_PANELS = {"Reading 32 x 2048": "Mtok/s", "Reading cold data": "Mtok/s", "Building": "MB/s"}
+_PANELS = {
+    "Reading 1 x 8192": "Mtok/s",
+    "Reading 32 x 2048": "Mtok/s",
+    "Reading cold data": "Mtok/s",
+    "Building": "MB/s",
+}
 _LABELS, _BARS, _LINE = 210, 440, 24
 
 

@@ -1,8 +1,7 @@
-"""A data server with many trainers, or a lost replica. It reads /proc."""
+"""A data server with many trainers. It reads /proc."""
 
 import contextlib
 import os
-import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -36,24 +35,6 @@ def bench_crowd(bench: Bench) -> None:
             f"{n} trainer{'s' * (n > 1)}": partial(served, server, n) for n in (1, _TRAINERS)
         }
         compare("Tokens for each second of the server's CPU", "M", contenders, min(bench.rounds, 3))
-
-
-def bench_failover(bench: Bench) -> None:
-    print("\nThe longest wait for a batch when one of two replicas is lost, reading flat out")
-    for fault in (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP):
-        with serving(bench.dataset.parent) as first, serving(bench.dataset.parent) as second:
-            replicas = [first.address, second.address]
-            with _open(bench.dataset.name, server=replicas, global_batch_size=_ROWS) as loader:
-                waits, asked = [], time.perf_counter()
-                for batch in loader.forever():
-                    waits.append(time.perf_counter() - asked)
-                    if batch.step == 100:
-                        first.send_signal(fault)
-                    if batch.step == 5000:
-                        break
-                    asked = time.perf_counter()
-            first.kill()
-        print(f"{fault.name:32}{max(waits[100:]):8.2f} s")
 
 
 def _settled_cpu(process: int) -> float:

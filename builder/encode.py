@@ -1,7 +1,9 @@
 """A worker's task: turn one unit's records into shards. Running it twice gives the same bytes."""
 
+import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +17,7 @@ from tokenreel.builder.inputs.records import Blank, Broken, Record
 from tokenreel.builder.receipts import Fingerprint, hash_texts
 from tokenreel.builder.recipe import SourceRecipe
 from tokenreel.builder.units import Piece
-from tokenreel.errors import InputError, TokenreelError
+from tokenreel.errors import InputError, Outage, TokenreelError
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import SPLITS, File, Shard, Split, TokenizerInfo
 from tokenreel.store.remote.bucket import Bucket
@@ -24,7 +26,10 @@ from tokenreel.store.shard import DTYPES, ShardWriter, dtype_for
 from tokenreel.store.tokenizer import Tokenizer, load_tokenizer
 from tokenreel.store.writer import shard_folder, unit_stem
 
+log = logging.getLogger("tokenreel")
+
 _BATCH_SIZE = 2**20  # in characters
+_ATTEMPTS = 3
 
 
 class Task(NamedTuple):
@@ -60,11 +65,25 @@ class Outcome(NamedTuple):
 
 
 def encode_unit(task: Task) -> Outcome:
+    """A unit that has outlasted a store's retries is run again, so as not to end a long build."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(Outage):
+            outcome = _encode_and_upload(task)
+            if not isinstance(getattr(outcome.failure, "__cause__", None), Outage):
+                return outcome
+        log.warning(
+            "unit %d of %r could not use its store, and is run again", task.number, task.name
+        )
+    return _encode_and_upload(task)
+
+
+def _encode_and_upload(task: Task) -> Outcome:
     outcome = _Encoder(task).run()
     if task.bucket:
+        bucket = Bucket(task.bucket, reached=True)
         for file in (file for shard in outcome.shards.values() for file in shard.files.values()):
-            blocks = checked_blocks(Folder(task.folder), file)
-            Bucket(task.bucket).write(f"{shard_folder(task.name)}/{file.path}", blocks, file.size)
+            blocks = functools.partial(checked_blocks, Folder(task.folder), file)
+            bucket.write(f"{shard_folder(task.name)}/{file.path}", blocks, file.size)
     return outcome
 
 
@@ -72,7 +91,7 @@ def encode_unit(task: Task) -> Outcome:
 def _tokenizer(dataset: Path | str, file: File) -> Tokenizer:
     if isinstance(dataset, Path):
         return load_tokenizer(read_checked(dataset, file))
-    return load_tokenizer(b"".join(checked_blocks(Bucket(dataset), file)))
+    return load_tokenizer(b"".join(checked_blocks(Bucket(dataset, reached=True), file)))
 
 
 class _Encoder:

@@ -12,9 +12,10 @@ from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File, Manifest
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import read_head
-from tokenreel.store.remote.bucket import Bucket
-from tokenreel.store.remote.cache import Cache, CachedFile
-from tokenreel.store.remote.places import Folder, head_of, open_place
+from tokenreel.store.remote.bucket import HASTY, Bucket
+from tokenreel.store.remote.cache import Cache
+from tokenreel.store.remote.dataset import RemoteDataset
+from tokenreel.store.remote.places import Folder, Place, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
 from tokenreel.wording import listed
 
@@ -30,13 +31,13 @@ class Mirror:
         self, root: Path, bucket: str | None, store: str | None, note: Callable[[str], None]
     ) -> None:
         self._local, self._bucket, self._note = Folder(root), bucket, note
-        self._place = open_place(where) if (where := bucket or store) else None
+        where = bucket or store
+        self._place = open_place(where) if where else None
+        self._hasty_place = open_place(where, HASTY) if where else None
+        self._present: dict[str, int] = {}
         self.policy = FilePolicy()
         if bucket:  # the driver opens the dataset for its counts, and reads no shard
-            unused = Cache(root, 0)
-            self.policy = FilePolicy(
-                elsewhere=lambda _, file: CachedFile(unused, Bucket(bucket), file)
-            )
+            self.policy = FilePolicy(elsewhere=RemoteDataset(bucket, Cache(root, 0)))
 
     def restore(self, differences: Callable[[Path, Manifest], list[str]]) -> None:
         """`differences` sees a stored dataset's manifest and receipts, before any shard comes."""
@@ -55,8 +56,11 @@ class Mirror:
             self._note(f"restored {copied.files:,} files from {self._place}")
 
     def save(self, force: bool = False) -> None:
-        if self._place:
-            copy_dataset(self._local, self._place, force, wanted=self._is_local)
+        self._save_to(self._place, force)
+
+    def _save_to(self, place: Place | None, force: bool = False) -> None:
+        if place:
+            copy_dataset(self._local, place, force, wanted=self._is_local, present=self._present)
 
     def finish(self) -> None:
         if self._bucket:
@@ -77,7 +81,7 @@ class Mirror:
             while self._place and not done.wait(max(_SAVE_SECONDS, 4 * took)):
                 started = time.monotonic()
                 try:
-                    self.save()
+                    self._save_to(self._hasty_place)
                 except (TokenreelError, OSError) as error:
                     self._note(f"could not save to {self._place} yet: {error}")
                 took = time.monotonic() - started

@@ -15,6 +15,7 @@ from tokenreel.v1.builder_pb2_grpc import add_BuilderServiceServicer_to_server
 from tokenreel.values import plain
 from tokenreel.wire import metrics
 from tokenreel.wire.http import Reply
+from tokenreel.wire.serving import SetHealth
 
 _WATCH_SECONDS = 0.1
 _LONGEST_RECIPE = 2**22
@@ -31,7 +32,7 @@ class BuilderService:
         handlers: Any = self
         add_BuilderServiceServicer_to_server(handlers, server)
 
-    async def background(self) -> None:
+    async def background(self, set_health: SetHealth) -> None:
         self._jobs.begin()
 
     def page(self, path: str, query: dict[str, str]) -> Reply:

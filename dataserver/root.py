@@ -7,13 +7,15 @@ from pathlib import Path
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import record_numbers
-from tokenreel.stream.bound import BoundPlan
+from tokenreel.store.watch import Watched
 from tokenreel.values import NAME, check_name
 from tokenreel.wording import suggest
 
 
 class Root:
     """A local folder, each of whose subfolders may be a dataset."""
+
+    reading_threads = 8  # for each dataset; they mostly wait for the disk
 
     def __init__(self, path: Path, allowed: Sequence[Path], hash_first: bool) -> None:
         self.path = path.resolve()
@@ -27,7 +29,8 @@ class Root:
             )
 
     def names(self) -> list[str]:
-        names = (entry.name for entry in self.path.iterdir() if NAME.fullmatch(entry.name))
+        with Watched(self.path):
+            names = list(filter(NAME.fullmatch, os.listdir(self.path)))
         return sorted(
             name for name in names if self._holds(name) and record_numbers(self.path / name)
         )
@@ -42,16 +45,14 @@ class Root:
             )
         return self.path / name
 
-    def warning(self, bound: BoundPlan) -> str:
-        return ""
-
     def _holds(self, name: str) -> bool:
         folder = self.path / name / "manifest"
         try:
-            return (
-                folder.resolve().is_relative_to(self.path)
-                and os.access(folder, os.R_OK | os.X_OK)
-                and folder.is_dir()
-            )
+            with Watched(folder):
+                return (
+                    folder.resolve().is_relative_to(self.path)
+                    and os.access(folder, os.R_OK | os.X_OK)
+                    and folder.is_dir()
+                )
         except (OSError, RuntimeError):  # unreadable, or a loop of links
             return False

@@ -3,12 +3,13 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
 
 from tokenreel.dataserver.budget import Budget
 from tokenreel.dataserver.streams import Meter, Sent
+from tokenreel.dataserver.work import Work, until_done
 from tokenreel.stream.bound import Binder
 from tokenreel.stream.plan.following import POLL_SECONDS
 from tokenreel.stream.read.stream import (
@@ -31,7 +32,6 @@ _LEAST_UNASKED_BYTES = 2**16
 _SMALL_BUDGET = 2**26
 _SMALL_LEASE_SECONDS = 5
 _LARGE_BUDGET = 2**28
-_READING_THREADS = 8  # they mostly wait for the disk
 _REMINDER_SECONDS = 2.5
 _NO_MEMORY = Waiting(
     "the server's memory for large steps is taken by other streams. Add replicas or workers, or "
@@ -39,17 +39,20 @@ _NO_MEMORY = Waiting(
 )
 
 
+_Made = tuple[Sent, bytes] | Waiting | None  # None at the end of a stream
+
+
 class Resources:
     """What a server's streams share. `streams` says how many there are."""
 
-    def __init__(self, binder: Binder, streams: Callable[[], int]) -> None:
+    def __init__(self, binder: Binder, work: Work, streams: Callable[[], int]) -> None:
         self.binder = binder
+        self.work = work
         self.streams = streams
         self.small = Budget(_SMALL_BUDGET, _SMALL_LEASE_SECONDS)
         self.large = Budget(_LARGE_BUDGET)
-        self.threads: dict[str, Executor] = collections.defaultdict(
-            lambda: ThreadPoolExecutor(_READING_THREADS)  # so that no dataset stalls another
-        )
+        # What each dataset may be reading at once, so that one which hangs leaves room for others.
+        self.reading = collections.defaultdict[str, Budget](lambda: Budget(_SMALL_BUDGET // 2))
 
 
 class Sender:
@@ -66,7 +69,7 @@ class Sender:
         self._portion = Portion(0)
         self._items = stream(resources.binder, request, lambda: self._portion)
         self._step_bytes = 0
-        self._threads: Executor | None = None  # None: those for starting, which may index
+        self._under_way = True  # not after waiting for a build, when it may have to index
         self._said_at = 0.0
 
     async def pull(self, steps: int) -> None:
@@ -89,42 +92,57 @@ class Sender:
 
     async def _start(self) -> None:
         """This can take minutes of indexing, so it holds no budget and no reading thread."""
-        binder = self._resources.binder
-        self._step_bytes = await asyncio.to_thread(largest_step_bytes, binder, self._request)
-        self._threads = self._resources.threads[self._request.dataset]
+        measure = functools.partial(largest_step_bytes, self._resources.binder, self._request)
+        self._step_bytes = await self._resources.work.run(
+            self._request.dataset, measure, self._say_working
+        )
 
     async def _send(self, portion: Portion, asked: bool) -> bool:
         """The next block, after any waiting. False at the end of the stream."""
         self._portion = portion
         size = max(min(portion.size, portion.steps * self._step_bytes), self._step_bytes)
-        budget = self._resources.large if size > _MOST_BYTES else self._resources.small
         while True:
             started = time.monotonic()
-            with contextlib.ExitStack() as stack:
-                granted = stack.enter_context(budget.asking(size))
-                while not granted.done():
-                    await asyncio.wait([granted], timeout=_REMINDER_SECONDS)
-                    if not granted.done() and size > _MOST_BYTES:
-                        await self._say(_NO_MEMORY)
-                made = await asyncio.get_running_loop().run_in_executor(self._threads, self._next)
+            with contextlib.ExitStack() as holding:
+                made = await self._make(size, holding)
                 if made is None:
                     return False
                 if not isinstance(made, Waiting):
                     if not asked and size <= _MOST_BYTES:
-                        stack.close()  # it may be long before this client reads
+                        holding.close()  # it may be long before this client reads
                     self._meter.sending(made[0], time.monotonic() - started)
-                    self._threads = self._resources.threads[self._request.dataset]
+                    self._under_way = True
                     await self._call.write(made[1])
                     return True
-            self._threads = None
+            self._under_way = False
             await self._say(made)
             await asyncio.sleep(POLL_SECONDS)
 
-    def _next(self) -> tuple[Sent, bytes] | Waiting | None:
+    async def _make(self, size: int, holding: contextlib.ExitStack) -> _Made:
+        """Wait for room, and read. The room for its message is left with `holding`."""
+        resources = self._resources
+        dataset = self._request.dataset
+        with contextlib.ExitStack() as reading:
+            if size > _MOST_BYTES:
+                granted = holding.enter_context(resources.large.asking(size))
+                while not granted.done():
+                    await asyncio.wait([granted], timeout=_REMINDER_SECONDS)
+                    if not granted.done():
+                        await self._say(_NO_MEMORY)
+            else:
+                turn = reading.enter_context(resources.reading[dataset].asking(size))
+                await until_done(turn, dataset, self._say_working)
+                await holding.enter_context(resources.small.asking(size))
+            return await resources.work.run(dataset, self._next, self._say_working, self._under_way)
+
+    def _next(self) -> _Made:
         item = next(self._items, None)
         if item is None or isinstance(item, Waiting):
             return item
         return Sent.of(item), encode_block(item)
+
+    async def _say_working(self, what: str) -> None:
+        await self._say(Waiting(what, working=True))
 
     async def _say(self, waiting: Waiting) -> None:
         stream = self._meter.stream

@@ -6,18 +6,19 @@ import functools
 import gc
 import itertools
 import logging
-from collections.abc import AsyncIterator, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, TypeVar
 
 from prometheus_client.core import Metric
 
+from tokenreel.dataserver.health import Health
 from tokenreel.dataserver.plans import Plans, Received, StreamRequest
 from tokenreel.dataserver.readable import answer, get_batch, start_of
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
 from tokenreel.dataserver.sending import Resources, Sender
 from tokenreel.dataserver.streams import Streams
+from tokenreel.dataserver.work import Work
 from tokenreel.errors import TokenreelError, require
 from tokenreel.memo import Memo
 from tokenreel.store.catalog import Catalog
@@ -25,6 +26,8 @@ from tokenreel.store.ranges.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
 from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.read.stream import Request
+from tokenreel.stream.read.traffic import warning
+from tokenreel.threads import Threads
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
@@ -32,13 +35,14 @@ from tokenreel.wire import messages, metrics
 from tokenreel.wire.guard import Call
 from tokenreel.wire.http import Pages, Reply
 from tokenreel.wire.logs import event
+from tokenreel.wire.serving import SetHealth
 from tokenreel.wire.worker_stats import WorkerStats
 
-# Starting a stream can take minutes of indexing, so it has threads of its own, and never holds up
-# the streams that are under way.
-_STARTING_THREADS = 64
+T = TypeVar("T")
+
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # at the usual 700, thousands of streams cost 7% more
 _DESCRIBED_BYTES = 2**20
+_SCRAPE_SECONDS = 3
 
 
 class DataService:
@@ -55,23 +59,29 @@ class DataService:
         self._streams = Streams(max_streams)
         self._catalog = Catalog(root.locate, root.policy)
         self._plans = Plans(self._catalog)
-        self._resources = Resources(self._plans.binder, self._streams.__len__)
+        self._work = Work(root.reading_threads)
+        self._resources = Resources(self._plans.binder, self._work, self._streams.__len__)
         self._described: Memo[bytes] = Memo(_DESCRIBED_BYTES)  # every rank asks
         self._loop: asyncio.AbstractEventLoop | None = None
         metrics.inherit(workers.left_behind().get("metrics", []))
 
     def register(self, server: Any) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_STARTING_THREADS))
         self._loop = asyncio.get_running_loop()
         handlers: Any = self
         add_DataServiceServicer_to_server(handlers, server)
 
-    async def background(self) -> None:
+    async def background(self, set_health: SetHealth) -> None:
+        health = Health(set_health)
+        sweeper = Threads(1)
         for beat in itertools.count(1):
+            others = []
             if self._workers.shared:
-                self._workers.post(self._streams.described() | {"metrics": metrics.samples()})
-            if beat % 20 == 0:
-                await asyncio.to_thread(self._catalog.forget_deleted)
+                own = {"metrics": metrics.samples(), "stuck": bool(health.stuck)}
+                self._workers.post(self._streams.described() | own)
+                others = await asyncio.to_thread(self._workers.others)
+            await health.look(any(post["stuck"] for post in others))
+            if beat % 20 == 0 and not health.stuck:
+                sweeper.submit(self._catalog.forget_deleted)
             await asyncio.sleep(0.5)
 
     def page(self, path: str, query: dict[str, str]) -> Reply:
@@ -90,21 +100,39 @@ class DataService:
 
     def metrics(self) -> Iterable[Metric]:
         yield from metrics.added_up(post["metrics"] for post in self._workers.others())
-        rows = []
-        for name in self._root.names():
-            with contextlib.suppress(TokenreelError):
-                info = self._catalog.open(name).info
-                rows.append((name, info.status, info.tokens))
+        rows = (
+            asyncio.run_coroutine_threadsafe(self._sizes(), self._loop).result()
+            if self._loop
+            else []
+        )
         text = "Tokens committed, by the status of the dataset's build."
         yield metrics.gauge("tokenreel_dataset_tokens", text, ["dataset", "status"], rows)
+
+    async def _sizes(self) -> list[tuple[str, str, int]]:
+        """The status and tokens of each dataset that can be opened without delay."""
+        rows = []
+
+        async def add(name: str) -> None:
+            with contextlib.suppress(TokenreelError):
+                info = await self._work.run(name, lambda: self._catalog.open(name).info)
+                rows.append((name, info.status, info.tokens))
+
+        with contextlib.suppress(TokenreelError, TimeoutError):
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                await asyncio.gather(*map(add, await self._work.run("", self._root.names)))
+        return sorted(rows)
+
+    async def _run(self, request: Any, call: Call, work: Callable[[], T]) -> T:
+        """The blocking part of a call about a dataset."""
+        return await self._work.run(request.dataset, work, call.say_working)
 
     async def ListDatasets(
         self, request: pb.ListDatasetsRequest, call: Call
     ) -> pb.ListDatasetsResponse:
-        return pb.ListDatasetsResponse(datasets=await asyncio.to_thread(self._root.names))
+        return pb.ListDatasetsResponse(datasets=await self._work.run("", self._root.names))
 
     async def DescribeDataset(self, request: pb.DescribeDatasetRequest, call: Call) -> bytes:
-        snapshot = await asyncio.to_thread(self._catalog.open, request.dataset)
+        snapshot = await self._run(request, call, lambda: self._catalog.open(request.dataset))
 
         def described() -> bytes:
             reply = pb.DescribeDatasetResponse(info=messages.info_message(snapshot.info))
@@ -115,7 +143,9 @@ class DataService:
     async def GetTokenizer(
         self, request: pb.GetTokenizerRequest, call: Call
     ) -> pb.GetTokenizerResponse:
-        data = await asyncio.to_thread(lambda: self._catalog.open(request.dataset).tokenizer_json())
+        data = await self._run(
+            request, call, lambda: self._catalog.open(request.dataset).tokenizer_json()
+        )
         return pb.GetTokenizerResponse(tokenizer_json=data.decode(errors="replace"))
 
     async def ResolvePlan(
@@ -128,9 +158,9 @@ class DataService:
         def reply() -> pb.ResolvePlanResponse:
             plan, data = named or self._plans.of(request)
             bound = self._plans.binder.bind(request.dataset, plan)
-            if warning := self._root.warning(bound):
-                event("slow run", logging.WARNING, dataset=request.dataset, warning=warning)
-            reply = pb.ResolvePlanResponse(warning=warning)
+            reply = pb.ResolvePlanResponse(warning=warning(bound))
+            if reply.warning:
+                _log_once(request.dataset, reply.warning)
             if named:
                 return reply
             reply.plan.MergeFromString(data)
@@ -138,7 +168,7 @@ class DataService:
                 reply.plan.CopyFrom(messages.with_pins(request.plan, bound.plan.pins))
             return reply
 
-        return await asyncio.to_thread(reply)
+        return await self._run(request, call, reply)
 
     async def StreamBatches(self, request: StreamRequest, call: Call) -> None:
         check_name(request.fields.dataset, "dataset")
@@ -178,18 +208,18 @@ class DataService:
             yield Sender(self._resources, wanted, fields.message_bytes, meter, call)
 
     async def GetBatch(self, request: pb.GetBatchRequest, call: Call) -> pb.GetBatchResponse:
-        return await asyncio.to_thread(get_batch, self._plans, request)
+        return await self._run(request, call, lambda: get_batch(self._plans, request))
 
     async def _answer(self, request: Any, call: Call) -> Any:
-        return await asyncio.to_thread(answer, self._plans, request)
+        return await self._run(request, call, lambda: answer(self._plans, request))
 
     AmendPlan = ExplainStep = LocateDocument = DigestSteps = CountTargets = _answer
 
     async def ListRows(self, request: pb.ListRowsRequest, call: Call) -> None:
         with self._streams.slot():
-            bound = await asyncio.to_thread(self._plans.bound, request)
+            bound = await self._run(request, call, lambda: self._plans.bound(request))
             blocks = epoch_rows(bound, request.epoch, _max_steps(request))
-            while block := await asyncio.to_thread(next, blocks, None):
+            while block := await self._run(request, call, lambda: next(blocks, None)):
                 sources, ids = (column.tolist() for column in block)
                 await call.write(pb.ListRowsResponse(sources=sources, row_ids=ids))
 
@@ -203,6 +233,11 @@ class DataService:
         posts = [self._streams.described(), *await asyncio.to_thread(self._workers.others)]
         streams = [pb.Stream.FromString(stream) for post in posts for stream in post["streams"]]
         return streams, {run: plan for post in posts for run, plan in post["plans"].items()}
+
+
+@functools.lru_cache(maxsize=64)
+def _log_once(dataset: str, warning: str) -> None:
+    event("no checksums", logging.WARNING, dataset=dataset, warning=warning)
 
 
 def _max_steps(request: pb.StreamBatchesRequest | pb.ListRowsRequest) -> int | None:

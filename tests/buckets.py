@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import os
 import shutil
 import subprocess
@@ -16,11 +17,15 @@ from tests.support import Process, free_port, wait_until
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, "refuse" or "cut"."""
+    """`fault(method, path)` gives None, "refuse", "cut", or a status and an S3 error's code."""
+
+    request_queue_size = 1024
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.seen, self.fault = upstream, [], lambda method, path: None
+        self.sent = []  # the path and size of each reply
+        self.signed = []  # each request's authorization
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -34,14 +39,18 @@ class _Forward(BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.command, self.path))
+        self.server.signed.append(self.headers.get("Authorization", ""))
         if (fault := self.server.fault(self.command, self.path)) == "refuse":
-            return self.send_error(503)
+            return self.refuse(503, "SlowDown")
+        if isinstance(fault, tuple):
+            return self.refuse(*fault)
         with contextlib.closing(
             http.client.HTTPConnection("127.0.0.1", self.server.upstream)
         ) as up:
             up.request(self.command, self.path, body, dict(self.headers))
             reply = up.getresponse()
             data = reply.read()
+        self.server.sent.append((self.path, len(data)))
         self.send_response_only(reply.status)
         length = reply.headers["Content-Length"] if self.command == "HEAD" else len(data)
         for name, value in reply.getheaders():
@@ -53,10 +62,42 @@ class _Forward(BaseHTTPRequestHandler):
         self.close_connection = fault == "cut"
         return None
 
+    def refuse(self, status, code):
+        body = f"<Error><Code>{code}</Code></Error>".encode() * (self.command != "HEAD")
+        self.send_response_only(status)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
 
     def log_message(self, *_):
         pass
+
+
+def put(s3, key, data):
+    s3.client.put_object(Bucket="data", Key=f"{s3.prefix}/{key}", Body=data)
+
+
+def keys(s3):
+    pages = s3.client.get_paginator("list_objects_v2").paginate(Bucket="data", Prefix=s3.prefix)
+    return [item["Key"] for page in pages for item in page.get("Contents", [])]
+
+
+def unreliable():
+    """Refuses every fifth request, and cuts the first reply from each object."""
+    count, cut = itertools.count(), set()
+
+    def fault(method, path):
+        if next(count) % 5 == 4:
+            return "refuse"
+        return (
+            cut.add(path) or "cut"
+            if method == "GET" and "?" not in path and path not in cut
+            else None
+        )
+
+    return fault
 
 
 def _moto(port, folder):

@@ -4,6 +4,7 @@ It prints a mark for each batch, and the longest wait for one, until its standar
 """
 
 import json
+import os
 import select
 import sys
 import time
@@ -11,6 +12,7 @@ import time
 from tests.support import BIG, marks
 from tokenreel import Loader
 
+os.nice(10)  # or eight of these would starve a server that is starting again
 servers, rank, world_size = sys.argv[1], *map(int, sys.argv[2:])
 batches = Loader(
     "mix", server=servers, rank=rank, world_size=world_size, timeout=120, **BIG

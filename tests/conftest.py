@@ -5,21 +5,16 @@ import hypothesis
 import pytest
 
 import tokenreel
-from tests.support import Service, make_texts, write_jsonl
-from tokenreel.store.remote.bucket import _store
+from tests.support import TEST_ACCOUNT, Service, make_texts, write_jsonl
+from tokenreel.store.remote.stores import forget_stores
 
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(
+    TEST_ACCOUNT,
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ACCESS_KEY_ID="test",
-    AWS_SECRET_ACCESS_KEY="test",
-    AWS_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    AWS_METADATA_ENDPOINT="http://127.0.0.1:9",
     GRPC_VERBOSITY="NONE",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
@@ -74,7 +69,7 @@ def gpt2():
 def s3_session(request, tmp_path_factory):
     from tests.buckets import s3_server
 
-    _store.cache_clear()  # each remembers its endpoint
+    forget_stores()  # each remembers its endpoint
     with s3_server(request.param, tmp_path_factory.mktemp("s3")) as proxy:
         yield proxy
 
@@ -83,6 +78,7 @@ def s3_session(request, tmp_path_factory):
 def s3(s3_session):
     """The proxy, with no fault set, and with `top` as a URL of this test's own."""
     s3_session.prefix = f"t{os.urandom(4).hex()}"
-    s3_session.top, s3_session.seen = f"s3://data/{s3_session.prefix}", []
+    s3_session.top = f"s3://data/{s3_session.prefix}"
+    s3_session.seen, s3_session.sent, s3_session.signed = [], [], []
     yield s3_session
     s3_session.fault = lambda method, path: None

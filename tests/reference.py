@@ -43,7 +43,7 @@ def permute(index, size, key):
             return index
 
 
-def shuffled(size, key, shuffle, block):
+def shuffled(size, key, shuffle, block, mixed=1):
     """One whole pass."""
     rows = list(range(size))
     if shuffle == "none":
@@ -59,6 +59,12 @@ def shuffled(size, key, shuffle, block):
     ]
     if shuffle == "block":
         blocks = [blocks[permute(slot, len(blocks), key)] for slot in range(len(blocks))]
+    if mixed > 1:
+        groups = [sum(blocks[at : at + mixed], []) for at in range(0, len(blocks), mixed)]  # noqa: RUF017
+        blocks = [
+            [rows[permute(i, len(rows), derive(key, 2**62 + number))] for i in range(len(rows))]
+            for number, rows in enumerate(groups)
+        ]
     return [row for rows in blocks for row in rows]
 
 
@@ -176,7 +182,9 @@ class Run:
             given[name] += 1
             if place == 0:
                 key = derive(root_key(s.seed, "shuffle", name), number)
-                passes[name] = shuffled(len(self.rows[name]), key, s.shuffle, s.block_rows)
+                passes[name] = shuffled(
+                    len(self.rows[name]), key, s.shuffle, s.block_rows, s.mix_blocks
+                )
             row_id = passes[name][place]
             yield name, row_id, self._cropped(name, row_id, position // self.epoch_rows)
 

@@ -165,7 +165,9 @@ class Steered:
     def _shuffled(self, name, low):
         key = derive(root_key(self.s.seed, "shuffle", name), self.passes[name] - 1)
         key = derive(key ^ MASK, low) if low else key
-        rows = shuffled(len(self.rows[name]) - low, key, self.s.shuffle, self.s.block_rows)
+        rows = shuffled(
+            len(self.rows[name]) - low, key, self.s.shuffle, self.s.block_rows, self.s.mix_blocks
+        )
         return [low + row for row in rows]
 
     def _mix(self, weights):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import http.client
 import itertools
 import json
 import os
@@ -22,6 +23,17 @@ from tokenreel.store.records import read_head
 PROJECT = Path(__file__).parents[1]
 TOKENREEL = [sys.executable, "-m", "tokenreel"]
 EOS = 256
+# With these, nothing looks for real credentials, or leaves loopback.
+TEST_ACCOUNT = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_METADATA_ENDPOINT": "http://127.0.0.1:9",
+}
 _WORDS = ["a", "of", "the", "reel", "token", "shard", "cursor", "naïve", "語", "\n"]
 
 
@@ -182,6 +194,11 @@ class Service(Process):
         assert line.startswith("listening on "), line
         self.address = line.split()[-1]
 
+    @functools.cached_property
+    def http(self):
+        """The address that `--http` was given."""
+        return self.stdout.readline().split()[-1]
+
 
 def faulty(out, action, at, *arguments, **options):
     """Run the command with a fault at one of its changes to `out`. See faults.py."""
@@ -197,6 +214,15 @@ def free_port():
 def children(process):
     found = subprocess.run(["pgrep", "-P", str(process.pid)], text=True, capture_output=True)
     return list(map(int, found.stdout.split()))
+
+
+def metric(address, name):
+    """The sum of a server's samples with this name. `address` is that of its HTTP port."""
+    connection = http.client.HTTPConnection(address, timeout=30)
+    connection.request("GET", "/metrics")
+    lines = connection.getresponse().read().decode().splitlines()
+    connection.close()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
 def marks(batches, count):

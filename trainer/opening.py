@@ -23,11 +23,11 @@ def open_backend(
     timeout: float,
 ) -> Backend:
     if not isinstance(dataset, str | os.PathLike):
-        raise UsageError(f"dataset is {dataset!r}. Give a folder, or a name on a server.")
+        raise UsageError(f"dataset is {dataset!r}. Give a folder, a URL, or a name on a server.")
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise UsageError(f"timeout is {timeout!r}. Use a number of seconds above zero.")
     if server is None:
-        return Embedded(os.fspath(dataset))
+        return Embedded(os.fspath(dataset), rank, timeout)
     from tokenreel.trainer.backends.remote import Remote  # gRPC is slow to import
 
     return Remote(os.fspath(dataset), server, Security.find(token, tls), rank, timeout)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tokenreel.errors import UnavailableError
+from tokenreel.store import watch
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Request, Waiting
 from tokenreel.trainer.appetite import Appetite
@@ -36,6 +37,7 @@ class Reading:
         prepare: Callable[[RowBlock], Batches],
         appetite: Appetite,
     ) -> None:
+        self._dataset = request.dataset
         self._prepare = prepare
         self._appetite = appetite
         # A third busy thread would cost more in waits for the interpreter than it saves the loop.
@@ -69,7 +71,7 @@ class Reading:
             self._asked = True
             if not self._may_take.wait_for(lambda: self._made or self._ended, min(timeout, 1e6)):
                 raise UnavailableError(
-                    f"no batch came in {timeout:g} s: {self._reason or 'reading is slow'}. The "
+                    f"no batch came in {timeout:g} s: {self._delay(timeout)}. The "
                     "loader keeps its place: put that right and iterate again, or raise `timeout`."
                 )
             if not self._made:
@@ -93,12 +95,18 @@ class Reading:
         for thread in self._threads:
             thread.join(1)
 
+    def _delay(self, timeout: float) -> str:
+        stuck = watch.stuck(self._dataset, min(timeout / 2, watch.STUCK_SECONDS))
+        reasons = self._reason, *stuck, watch.work_on(self._dataset), "reading is slow"
+        return next(filter(None, reasons)).rstrip(".")
+
     def _wake(self) -> None:
         with self._may_fetch:
             self._may_fetch.notify()
             self._may_make.notify()
 
     def _fetch(self, items: Iterator[RowBlock | Waiting]) -> None:
+        watch.subject.set(self._dataset)
         end = None
         try:
             for item in items:

@@ -1,7 +1,9 @@
 """Inputs that are read by range and never stored: from the Hub, a bucket or a web server."""
 
+import contextlib
 import fnmatch
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +11,14 @@ from urllib.parse import unquote
 
 from tokenreel.builder.inputs import hub
 from tokenreel.builder.inputs.records import Input
-from tokenreel.errors import InputError, NotFoundError, TokenreelError, UsageError
-from tokenreel.store.remote.bucket import Bucket, Listed, split_url
+from tokenreel.errors import AccessError, InputError, NotFoundError, TokenreelError, UsageError
+from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.remote.bucket import Bucket, Listed
+from tokenreel.store.remote.stores import split_url
 
 # Stores limit requests, not bytes. Blocks start small for the sake of small token budgets.
 _FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
+_WILD = re.compile(r"[*?\[]")
 
 
 def list_objects(url: str) -> Iterator[tuple[str, Listed]]:
@@ -21,18 +26,79 @@ def list_objects(url: str) -> Iterator[tuple[str, Listed]]:
     if (web := url.startswith("http")) and "?" in url:
         raise UsageError(f"{url} has a query, which is not supported. Download the file first.")
     top, path = _split(url)
-    if path and not path.endswith("/") and (found := Bucket(top).find(path)):
-        yield url, found
-        return
-    fixed = re.split(r"/[^/]*[*?\[]", url)[0].rstrip("/")
-    pattern, path = [part for part in url[len(fixed) :].split("/") if part], split_url(fixed)[1]
-    objects = {} if web else Bucket(top).list(path)
-    names = {key: key[len(path) :].strip("/").split("/") for key in objects}
-    matches = sorted((parts, key) for key, parts in names.items() if _matches(parts, pattern))
-    if not matches:
+    bucket = Bucket(top)
+    if web:
+        found = bucket.find(path) if path and not path.endswith("/") else None
+        objects = {url: found} if found else {}
+    else:
+        objects = {f"{top}/{key}": listed for key, listed in _at(bucket, path).items()}
+    if not objects:
         hint = "A web URL must name one file." if web else "Check the path."
         raise NotFoundError(f"there is no input at {url}. {hint}")
-    yield from ((f"{top}/{key}", objects[key]) for _, key in matches)
+    yield from sorted(objects.items(), key=lambda item: item[0].split("/"))
+
+
+def _at(bucket: Bucket, path: str) -> dict[str, Listed]:
+    """A store that allows only some keys or prefixes refuses others, and does not say "missing"."""
+    is_key = bool(path) and not path.endswith("/")
+    refusals = []
+    if is_key and not re.search("[*?]", path):
+        try:
+            if found := bucket.find(path):
+                return {path: found}
+        except AccessError as refusal:
+            refusals.append(refusal)
+    objects = _without_markers(bucket, _matching(bucket, "", list(filter(None, path.split("/")))))
+    if is_key and re.search("[*?]", path):
+        with contextlib.suppress(AccessError):
+            if found := objects.get(path) or (None if objects else bucket.find(path)):
+                return {path: found}
+    if refusals and not objects:
+        raise refusals[0]
+    return objects
+
+
+def _matching(bucket: Bucket, folder: str, pattern: list[str]) -> dict[str, Listed]:
+    """The objects that a pattern matches in a folder. No more is listed than it has to be."""
+    fixed = list(itertools.takewhile(lambda part: not _WILD.search(part), pattern))
+    folder = "/".join(filter(None, [folder, *fixed]))
+    pattern = pattern[len(fixed) :]
+
+    def matched(objects: dict[str, Listed]) -> dict[str, Listed]:
+        parts = {key: key[len(folder) :].strip("/").split("/") for key in objects if key != folder}
+        return {key: objects[key] for key in parts if _matches(parts[key], pattern)}
+
+    prefix = _WILD.split(pattern[0])[0] if pattern else ""
+    if not pattern or prefix or pattern[0] == "**" or pattern == ["*"]:
+        return matched(bucket.list(folder, prefix))
+    objects, folders = bucket.children(folder)
+    found = matched(objects)
+    inner = [f for f in folders if fnmatch.fnmatchcase(f.rpartition("/")[2], pattern[0])]
+    for more in in_flight(lambda one: _inside(bucket, one, pattern[1:]), inner):
+        found |= more
+    return found
+
+
+def _inside(bucket: Bucket, folder: str, pattern: list[str]) -> dict[str, Listed]:
+    """The rest of a pattern may name one object."""
+    if pattern and not any(map(_WILD.search, pattern)):
+        key = "/".join([folder, *pattern])
+        with contextlib.suppress(AccessError):
+            if found := bucket.find(key):
+                return {key: found}
+    return _matching(bucket, folder, pattern)
+
+
+def _without_markers(bucket: Bucket, objects: dict[str, Listed]) -> dict[str, Listed]:
+    """Consoles and Hadoop mark a folder with an empty object, `a/` or `a_$folder$`."""
+    empty = [key for key, listed in objects.items() if not listed.size]
+
+    def is_marker(key: str) -> bool:
+        return key.endswith("_$folder$") or key in folders or not bucket.find(key)
+
+    folders = {key.rpartition("/")[0] for key in objects}
+    markers = set(itertools.compress(empty, in_flight(is_marker, empty)))
+    return {key: listed for key, listed in objects.items() if key not in markers}
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
@@ -54,9 +120,9 @@ def _fetch(input: Input, start: int, stop: int) -> bytes:
         return hub.fetch(input, start, stop)
     top, path = _split(input.path)
     try:
-        return Bucket(top).read(path, start, stop, input.stamp)
+        return Bucket(top, reached=True).read(path, start, stop, input.stamp)
     except TokenreelError as error:  # or a decompressor would take it for damage
-        raise InputError(str(error)) from None
+        raise InputError(str(error)) from error
 
 
 class RemoteFile(io.RawIOBase):

@@ -14,6 +14,19 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      # By default, fsGroup is not applied to a ReadWriteMany volume, whose top folder is then root's.
+      initContainers:
+        - name: own-volume
+          image: tokenreel-builder
+          imagePullPolicy: IfNotPresent
+          command: [sh, -c, "chown 10001:10001 /data || echo 'user 10001 must be able to write to /data'"]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts:
+            - {name: data, mountPath: /data}
       containers:
         - name: builder
           image: tokenreel-builder

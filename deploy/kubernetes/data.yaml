@@ -49,6 +49,7 @@ kind: Service
 metadata: {name: tokenreel-data}
 spec:
   clusterIP: None  # the name gives every replica's address, and loaders spread over them
+  publishNotReadyAddresses: true  # a replica with one hung dataset still serves the others
   selector: {app: tokenreel-data}
   ports: [{name: grpc, port: 50051}]
 ---

@@ -34,11 +34,15 @@ class AccessError(TokenreelError):
 
 
 class UnavailableError(TokenreelError):
-    """A server or a rank cannot be reached, or the rows asked for are not built yet."""
+    """A server, a rank or storage cannot be reached, or the rows asked for are not built yet."""
 
 
 class Busy(UnavailableError):
     """The process has no room for more just now. This is no answer, so a client asks again."""
+
+
+class Outage(UnavailableError):
+    """A disk or a bucket does not answer just now. This is no answer either."""
 
 
 ERRORS = {kind.__name__: kind for kind in TokenreelError.__subclasses__()}

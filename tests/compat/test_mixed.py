@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -183,15 +184,31 @@ def test_0_1_verifies_and_copies_a_dataset_with_checksums(old, datasets, tmp_pat
     assert "is intact" in run("verify", tmp_path / "copy").stdout
 
 
+def test_0_1_goes_on_through_an_upgrade_of_its_dataset(old, do, recipe, datasets, tmp_path):
+    copy = shutil.copytree(datasets / "old", tmp_path / "out")
+    expected = do("old", "read", dataset=copy, **BASE)
+    with Service("serve", tmp_path, env=old) as server:
+        assert do("old", "read", dataset="out", server=server.address, **BASE) == expected
+        run("upgrade", copy)
+        assert do("old", "read", dataset="out", server=server.address, **BASE) == expected
+    assert content(copy / "shards") == content(datasets / "new/shards")
+    assert "is intact" in run("verify", copy, env=old).stdout
+    for side in SIDES:
+        assert do(side, "read", dataset=copy, **BASE) == expected
+        assert "is up to date" in do(side, "build", recipe=recipe, out=copy)
+
+
 UPGRADE = "needs {}, which the {side}'s release of tokenreel does not have, so upgrade the {side}"
 
 
-def test_mask_repeats_is_refused_by_an_old_server_and_an_old_client(read):
-    masked = read("new", "new", "old", mask_repeats=True)
-    refusal = read("new", "old", "old", mask_repeats=True)["error"]
-    assert UPGRADE.format("mask_repeats", side="server") in refusal
+@pytest.mark.parametrize(("feature", "value"), [("mask_repeats", True), ("mix_blocks", 3)])
+def test_a_new_setting_is_refused_by_an_old_server_and_an_old_client(read, feature, value):
+    settings = {feature: value, "shuffle": "block", "block_rows": 4}
+    state = read("new", "new", "old", **settings)["state"]
+    refusal = read("new", "old", "old", **settings)["error"]
+    assert UPGRADE.format(feature, side="server") in refusal
     for server in (None, *SIDES):
-        refusal = read("old", server, "old", state=masked["state"])["error"]
+        refusal = read("old", server, "old", state=state)["error"]
         assert "the state has format version 2" in refusal
 
 

@@ -41,13 +41,17 @@ def test_the_kubernetes_manifests_fit_the_schemas_the_command_line_and_each_othe
         for volume in pod["spec"]["volumes"]:
             assert ("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]) in named
     assert named["Service", "tokenreel-data"]["clusterIP"] == "None"
+    builder = named["Deployment", "tokenreel-builder"]["template"]["spec"]
+    [owner] = builder["initContainers"]
+    assert f"chown {builder['securityContext']['runAsUser']}:" in owner["command"][-1]
+    assert owner["volumeMounts"] == builder["containers"][0]["volumeMounts"][:1]
 
 
 def test_the_slurm_script_trains_with_stand_ins_for_slurms_commands(server, tmp_path):
     torchrun = f"{shlex.quote(sys.executable)} -m torch.distributed.run --local-addr 127.0.0.1"
     scripts = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
-        "srun": 'shift; "$@" & "$@" && wait $!',
+        "srun": '[ "$2" = --cpus-per-task=32 ] || exit 1; shift 2; "$@" & "$@" && wait $!',
         "torchrun": f'exec {torchrun} "$@"',
     }
     for name, script in scripts.items():

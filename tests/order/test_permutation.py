@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests import reference
 from tokenreel.order.keys import derive, root_key
 from tokenreel.order.permutation import permute, unpermute
-from tokenreel.order.shuffles import SHUFFLES
+from tokenreel.order.shuffles import SHUFFLES, Blocks
 
 keys = st.integers(0, 2**64 - 1)
 
@@ -37,10 +37,27 @@ def test_matches_the_reference_with_a_size_and_key_for_each_element(cases):
 @given(st.sampled_from(list(SHUFFLES)), st.integers(1, 200), st.integers(1, 40), keys)
 def test_every_shuffle_matches_the_reference_and_has_each_row_once(shuffle, size, block, key):
     rows = SHUFFLES[shuffle].row_at(
-        np.arange(size), np.full(size, size), np.full(size, key, "u8"), block
+        np.arange(size), np.full(size, size), np.full(size, key, "u8"), Blocks(block)
     )
     assert rows.tolist() == reference.shuffled(size, key, shuffle, block)
     assert sorted(rows) == list(range(size))
+
+
+@given(st.integers(1, 200), st.integers(1, 40), st.sampled_from([1, 2, 3, 7, 2**48]), keys)
+def test_mixed_blocks_match_the_reference_and_have_an_inverse(size, block, mixed, key):
+    about = np.full(size, size), np.full(size, key, "u8"), Blocks(block, mixed)
+    rows = SHUFFLES["block"].row_at(np.arange(size), *about)
+    assert rows.tolist() == reference.shuffled(size, key, "block", block, mixed)
+    assert SHUFFLES["block"].place_of(rows, *about).tolist() == list(range(size))
+
+
+@pytest.mark.parametrize("blocks", [Blocks(256, 512), Blocks(2**48, 2**48)])
+def test_a_step_of_mixed_blocks_draws_on_many_places_of_a_huge_source(blocks):
+    places = 10**11 + np.arange(1024)
+    about = np.full(1024, 10**12), np.full(1024, 7, "u8"), blocks
+    rows = SHUFFLES["block"].row_at(places, *about)
+    assert 400 < len(set(rows // 256)) <= blocks.mixed
+    assert (SHUFFLES["block"].place_of(rows, *about) == places).all()
 
 
 def test_golden_vectors():

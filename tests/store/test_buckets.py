@@ -1,11 +1,8 @@
-"""Inputs, copies, builds and serving, on a real S3 server."""
+"""Inputs, copies and builds, on a real S3 server."""
 
-import contextlib
 import gzip
 import io
-import itertools
 import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenreel
+from tests.buckets import keys, put, unreliable
 from tests.support import (
     TOKENREEL,
     Process,
@@ -23,40 +21,12 @@ from tests.support import (
     content,
     jsonl,
     make_texts,
-    plainly,
     run,
     texts_of,
     wait_until,
     write_jsonl,
 )
-from tokenreel import DataError, InputError, Loader
-
-BASE = {"seq_len": 32, "global_batch_size": 8, "device": "numpy"}
-
-
-def put(s3, key, data):
-    s3.client.put_object(Bucket="data", Key=f"{s3.prefix}/{key}", Body=data)
-
-
-def keys(s3):
-    pages = s3.client.get_paginator("list_objects_v2").paginate(Bucket="data", Prefix=s3.prefix)
-    return [item["Key"] for page in pages for item in page.get("Contents", [])]
-
-
-def unreliable():
-    """Refuses every fifth request, and cuts the first reply from each object."""
-    count, cut = itertools.count(), set()
-
-    def fault(method, path):
-        if next(count) % 5 == 4:
-            return "refuse"
-        return (
-            cut.add(path) or "cut"
-            if method == "GET" and "?" not in path and path not in cut
-            else None
-        )
-
-    return fault
+from tokenreel import InputError
 
 
 def test_inputs_give_what_the_same_files_on_disk_do(s3, tmp_path):
@@ -204,65 +174,3 @@ def test_a_builder_service_writes_into_a_bucket(s3, tmp_path):
         assert "outside what this builder may read" in refused
     run("pull", f"{s3.top}/data", tmp_path / "copy")
     assert texts_of(tmp_path / "copy") == make_texts(300)
-
-
-def held(cache):
-    sizes = []
-    for path in cache.glob("files/*"):
-        with contextlib.suppress(FileNotFoundError):
-            sizes.append(path.stat().st_size)
-    return sum(sizes)
-
-
-def test_serving_fetches_what_is_needed_within_the_limit(s3, tmp_path, caplog):
-    local, cache, limit = tmp_path / "data", tmp_path / "cache", 40_000
-    build(write_jsonl(tmp_path / "a.jsonl", make_texts(1500)), local, unit_bytes=1024)
-    run("push", local, f"{s3.top}/data")
-    shards = tokenreel.open_dataset(local).info.sources["default"]["train"].shards
-    s3.seen.clear()
-    flags = "--cache", cache, "--cache-size", limit, "--workers", 2
-    with Service("serve", s3.top, *flags, stderr=subprocess.DEVNULL) as server:
-        assert not [path for _, path in s3.seen if "shards" in path]
-        in_order = BASE | {"shuffle": "window", "block_rows": 16}
-        with Loader("data", server=server.address, **in_order, max_steps=3) as loader:
-            list(loader)
-        assert 0 < sum(".tokens" in path for _, path in s3.seen) < shards / 2
-        assert "again and again" not in caplog.text
-
-        s3.fault = unreliable()
-        for options in (
-            in_order,
-            BASE | {"layout": "bestfit", "document_mask": True, "max_steps": 4},
-        ):
-            with Loader("data", server=server.address, **options, rank=0, world_size=2) as loader:
-                expected = Loader(local, **options, rank=0, world_size=2)
-                for batch, other in zip(loader, expected, strict=True):
-                    assert plainly([batch]) == plainly([other])
-                    assert held(cache) <= limit
-                assert loader.explain(2) == expected.explain(2)
-            s3.fault = lambda method, path: None
-    assert "with shuffle='full' it will fetch the same shards again and again" in caplog.text
-    assert "'window' with block_rows=" in caplog.text
-
-
-def test_serving_verifies_fetches_ahead_and_sees_appends(s3, tmp_path):
-    inputs = [write_jsonl(tmp_path / f"{name}.jsonl", make_texts(100, name)) for name in "ab"]
-    local, url, options = tmp_path / "data", f"{s3.top}/data", BASE | {"shuffle": "none"}
-    build(inputs[:1], local, unit_bytes=1024)
-    run("push", local, url)
-    first, *others = (key for key in keys(s3) if key.endswith(".tokens"))
-    good = s3.client.get_object(Bucket="data", Key=first)["Body"].read()
-    s3.client.put_object(Bucket="data", Key=first, Body=good[::-1])
-    with Service("serve", url, "--cache", tmp_path / "cache") as server:
-        loader = Loader("data", server=server.address, **options)
-        with pytest.raises(DataError, match=f"{first} is damaged"):
-            next(iter(loader))
-        wait_until(lambda: any(others[0] in path for _, path in s3.seen))  # before it was needed
-        s3.client.put_object(Bucket="data", Key=first, Body=good)
-        assert plainly(loader) == plainly(Loader(local, **options))
-
-        build(inputs, local, unit_bytes=1024)
-        run("push", local, url)
-        grown = tokenreel.open_dataset(local).info
-        wait_until(lambda: Loader("data", server=server.address, **options).info == grown)
-    assert "tokenreel pull" in run("info", url, ok=False).stderr

@@ -42,6 +42,8 @@ def runs(draw, batch_sizes=(1, 4, 7, 24)):
         "max_passes": one_of(None, None, 2),
     }
     options["flatten"] = options["document_mask"] and draw(st.booleans())
+    if options["shuffle"] == "block":
+        options["mix_blocks"] = one_of(1, 3)
     if options["layout"] == "documents":
         options |= {
             "crop": one_of(0, 6),
@@ -61,7 +63,13 @@ def more_runs(draw, **sizes):
     options = draw(runs(**sizes))
     unmixed = {"weights": None, "schedule": [], "epoch_end": "partial"}
     listed = st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, 1)), min_size=1)
-    plain = {"shuffle": None, "bucket_steps": 0, "on_exhausted": "repeat", "max_passes": None}
+    plain = {
+        "shuffle": None,
+        "mix_blocks": 1,
+        "bucket_steps": 0,
+        "on_exhausted": "repeat",
+        "max_passes": None,
+    }
     by_tokens = [] if options["layout"] == "documents" else [{"tokens": 900, "weights": {"a": 1}}]
     extras = [
         {},

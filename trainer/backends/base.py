@@ -1,6 +1,7 @@
 """What a loader asks of a backend."""
 
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -24,6 +25,22 @@ class Stop(threading.Event):
         super().set()
         if self.interrupt:
             self.interrupt()
+
+
+class Warnings:
+    """Logs each of a backend's warnings once, on rank 0 alone."""
+
+    def __init__(self, rank: int) -> None:
+        self._speaks = rank == 0
+        self._said: set[str] = set()
+
+    def __call__(self, warning: str) -> None:
+        if warning and self._speaks and warning not in self._said:
+            self._said.add(warning)
+            logging.getLogger("tokenreel").warning("%s", warning)
+
+    def of_work(self, what: str) -> None:
+        self(f"waiting for the server, which is {what}")
 
 
 class Backend(Protocol):

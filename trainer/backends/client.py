@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import queue
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import grpc
@@ -21,7 +21,7 @@ from tokenreel.values import digest
 from tokenreel.wire import messages
 from tokenreel.wire.batches import asks_for_plan, decode_block
 from tokenreel.wire.replicas import Connection
-from tokenreel.wire.status import is_answer
+from tokenreel.wire.status import is_answer, work_in
 from tokenreel.wire.versions import Metadata, check_features, introduction, understood
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["DataService"].full_name
@@ -64,18 +64,25 @@ class SentPlan:
 
 
 class Client:
-    """The data service of one replica. A request is given as its fields, and what it `needs`."""
+    """The data service of one replica. A request is given as its fields, and what it `needs`.
 
-    def __init__(self, connection: Connection) -> None:
+    `on_work` is told why a reply is slow, if the server says.
+    """
+
+    def __init__(
+        self, connection: Connection, on_work: Callable[[str], None] = lambda what: None
+    ) -> None:
+        self._on_work = on_work
         self.connection = connection
         self._stub = DataServiceStub(connection.channel)
 
     def call(self, rpc: str, timeout: float, needs: Set[str] = frozenset(), **fields: Any) -> Any:
         request = getattr(pb, f"{rpc}Request")(**fields)
         with self._refusing_old(needs):
-            reply, call = getattr(self._stub, rpc).with_call(
-                request, timeout, self._metadata(needs)
-            )
+            call = getattr(self._stub, rpc).future(request, timeout, self._metadata(needs))
+            if what := work_in(call.initial_metadata()):
+                self._on_work(what)
+            reply = call.result()
         check_features(call.initial_metadata(), needs, "client")
         if hasattr(reply, "plan"):
             understood(reply.plan, "client")

@@ -1,13 +1,16 @@
-"""The backend that reads a folder in this process, with the code that a server would run."""
+"""The backend that reads a dataset in this process, with the code that a server would run."""
 
-from collections.abc import Iterator
-from typing import Any
+import concurrent.futures
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from tokenreel.arrays import Ints
-from tokenreel.errors import NotFoundError
+from tokenreel.errors import NotFoundError, Outage, UnavailableError
+from tokenreel.store import watch
 from tokenreel.store.catalog import Catalog
-from tokenreel.store.snapshot import Info
-from tokenreel.stream.bound import Binder
+from tokenreel.store.snapshot import Info, Snapshot
+from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.inspect.forecast import epoch_rows
 from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.following import POLL_SECONDS
@@ -15,24 +18,32 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Portions, Request, Waiting, stream
+from tokenreel.stream.read.traffic import warning
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends.base import Stop, same_tokenizer
+from tokenreel.threads import in_background
+from tokenreel.trainer.backends.base import Stop, Warnings, same_tokenizer
 from tokenreel.values import Value
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.25
 
 
 class Embedded:
-    """A `Backend` for a dataset's folder."""
+    """A `Backend` for a dataset's folder or URL. It waits for its storage until `timeout`."""
 
     reads_here = True
 
-    def __init__(self, dataset: str) -> None:
+    def __init__(self, dataset: str, rank: int, timeout: float) -> None:
         self.dataset = dataset
+        self._timeout = timeout
+        self._warn = Warnings(rank)
         self._catalog = Catalog()
         self._binder = Binder(self._catalog)
 
     def exists(self) -> bool:
         try:
-            self._catalog.open(self.dataset)
+            self._open()
         except NotFoundError:
             return False
         return True
@@ -41,31 +52,65 @@ class Embedded:
         return self._catalog.beside(self.dataset, other)
 
     def describe(self, plan: Plan) -> Info:
-        return self._catalog.open(self.dataset).info
+        return self._open().info
 
     def tokenizer_json(self, sha256: str) -> str:
-        return same_tokenizer(self._catalog.open(self.dataset).tokenizer_json().decode(), sha256)
+        return same_tokenizer(self._patiently(self._open().tokenizer_json).decode(), sha256)
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         if isinstance(basis, Plan):
-            return self._binder.bind(self.dataset, basis).plan
-        return resolve(self._catalog, self.dataset, basis)
+            return self._bound(basis).plan
+        return self._patiently(lambda: resolve(self._catalog, self.dataset, basis))
 
     def stream(
         self, request: Request, portions: Portions, stop: Stop
     ) -> Iterator[RowBlock | Waiting]:
-        for item in stream(self._binder, request, portions):
-            yield item
-            if isinstance(item, Waiting):
+        while not stop.is_set():
+            try:
+                self._warn(warning(self._binder.bind(self.dataset, request.plan)))
+                for item in stream(self._binder, request, portions):
+                    yield item
+                    if isinstance(item, Waiting):
+                        stop.wait(POLL_SECONDS)
+                    else:
+                        request = request._replace(cursor=item.steps.cursors[-1])
+                return
+            except Outage as outage:
+                yield Waiting(str(outage))
                 stop.wait(POLL_SECONDS)
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
     ) -> Iterator[tuple[Ints, Ints]]:
-        return epoch_rows(self._binder.bind(self.dataset, plan), epoch, max_steps)
+        return epoch_rows(self._bound(plan), epoch, max_steps)
 
     def ask(self, plan: Plan, query: Value) -> Any:
-        return QUESTIONS[type(query)].answer(self._binder.bind(self.dataset, plan), query)
+        answer = QUESTIONS[type(query)].answer
+        return self._patiently(lambda: answer(self._binder.bind(self.dataset, plan), query))
 
     def close(self) -> None:
         """Open files belong to the process, so there is nothing to release."""
+
+    def _open(self) -> Snapshot:
+        return self._patiently(lambda: self._catalog.open(self.dataset))
+
+    def _bound(self, plan: Plan) -> BoundPlan:
+        return self._patiently(lambda: self._binder.bind(self.dataset, plan))
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        """On another thread, so that this one can give up on a read that hangs."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            future = in_background(lambda: watch.on_behalf_of(self.dataset, call))
+            while not concurrent.futures.wait([future], _LOOK_SECONDS).done:
+                if time.monotonic() > deadline and (
+                    stuck := watch.stuck(self.dataset, self._timeout)
+                ):
+                    raise UnavailableError(f"{stuck[0]}. Check that disk, or raise `timeout`.")
+            try:
+                return future.result()
+            except Outage:
+                if time.monotonic() > deadline:
+                    raise
+                self._warn(f"cannot reach {self.dataset}, and trying for {self._timeout:g} s")
+                time.sleep(POLL_SECONDS)

@@ -1,7 +1,6 @@
 """The backend for data servers. After any failure it asks again, from its own cursor."""
 
-import logging
-import time
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -10,7 +9,7 @@ from typing import Any
 import grpc
 
 from tokenreel.arrays import Ints
-from tokenreel.errors import MismatchError, TokenreelError, UnavailableError
+from tokenreel.errors import MismatchError, UnavailableError
 from tokenreel.store.snapshot import Info
 from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.features import needed_by
@@ -18,16 +17,14 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Portions, Request, Waiting
 from tokenreel.stream.settings import Settings
-from tokenreel.trainer.backends.base import Stop, same_tokenizer
+from tokenreel.trainer.backends.base import Stop, Warnings, same_tokenizer
 from tokenreel.trainer.backends.client import Client, SentPlan
+from tokenreel.trainer.backends.tour import Tour
 from tokenreel.values import Value, digest
 from tokenreel.wire import messages
-from tokenreel.wire.replicas import Connection, Failure, Replica, Replicas, pauses
+from tokenreel.wire.placement import Replica
+from tokenreel.wire.replicas import Connection, Failure, Replicas
 from tokenreel.wire.security import Security
-
-log = logging.getLogger("tokenreel")
-
-_PATIENCE = 4  # seconds of waiting for a build on one replica
 
 
 class Remote:
@@ -45,8 +42,9 @@ class Remote:
     ) -> None:
         self.dataset = dataset
         self._timeout = timeout
-        self._warns = rank == 0
-        self._replicas = Replicas(servers, Client, security, rank)
+        self._warn = Warnings(rank)
+        client = functools.partial(Client, on_work=self._warn.of_work)
+        self._replicas = Replicas(servers, client, security, rank)
         self._latest: SentPlan | None = None
         self._checked: tuple[Connection, str] | None = None  # the latest plan, and who checked it
 
@@ -102,39 +100,8 @@ class Remote:
         self, request: Request, portions: Portions, stop: Stop
     ) -> Iterator[RowBlock | Waiting]:
         """Goes round the replicas for as long as it takes. The loader decides when to give up."""
-        sent = self._sent(request.plan)
-        wait = pauses()
-        while not stop.is_set():
-            replicas = self._replicas.in_turn()
-            failures: list[Failure] = []
-            waiting = ""
-            for replica in replicas:
-                served = time.monotonic()
-                try:
-                    client = self._replicas.client(replica)
-                    for item in client.stream(request, sent, portions, stop):
-                        while failures:
-                            self._replicas.pass_over(failures.pop())
-                        if isinstance(item, RowBlock):
-                            self._replicas.succeeded(replica)
-                            request = request._replace(cursor=item.steps.cursors[-1])
-                            wait = pauses()
-                        elif len(replicas) > 1 and time.monotonic() > served + _PATIENCE:
-                            waiting = item.reason  # another's copy of the build may be further on
-                            break
-                        yield item
-                        if isinstance(item, RowBlock):
-                            served = time.monotonic()
-                    else:
-                        return
-                except (grpc.RpcError, TokenreelError) as error:
-                    if stop.is_set():
-                        return
-                    failures.append(self._replicas.failed(replica, error))
-            if len(failures) == len(replicas):
-                waiting = self._replicas.conclude(failures)
-            yield Waiting(waiting or failures[0].reason)
-            stop.wait(next(wait))
+        tour = Tour(self._replicas, request, self._sent(request.plan), portions, self._warn)
+        return tour.items(stop)
 
     def epoch_rows(
         self, plan: Plan, epoch: int, max_steps: int | None
@@ -164,11 +131,6 @@ class Remote:
 
     def close(self) -> None:
         self._replicas.close()
-
-    def _warn(self, warning: str) -> None:
-        if warning and self._warns:
-            self._warns = False
-            log.warning("%s", warning)
 
     def _about(self, basis: Settings | Plan) -> dict[str, Any]:
         """The arguments of a call that name the run."""

@@ -18,6 +18,7 @@ from tokenreel.errors import TokenreelError
         datasets.build,
         datasets.info,
         datasets.verify,
+        datasets.upgrade,
         moving.import_files,
         moving.export,
         moving.push,

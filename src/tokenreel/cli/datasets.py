@@ -1,4 +1,4 @@
-"""build, info and verify."""
+"""build, info, verify and upgrade."""
 
 import json
 from pathlib import Path
@@ -76,14 +76,14 @@ def build(
 
 
 @command()
-@options.folder
+@argument("dataset", metavar="DIR|URL")
 @options.as_json
-def info(folder: Path, as_json: bool) -> None:
+def info(dataset: str, as_json: bool) -> None:
     """Show what a dataset holds."""
-    from tokenreel.store.snapshot import Snapshot
+    from tokenreel.store.catalog import Catalog
     from tokenreel.values import plain
 
-    snapshot = Snapshot.open(folder)
+    snapshot = Catalog().open(dataset)
     held, manifest = snapshot.info, snapshot.header
     if as_json:
         counts = {name: source.counts for name, source in manifest.sources.items()}
@@ -118,6 +118,8 @@ def show_dataset(snapshot: "Snapshot") -> None:
     print(table(("source", "split", "documents", "tokens", "shards", "weight"), rows))
     if not held.boundaries:
         print("\nThe boundaries of its documents are unknown, so only the packed layout works.")
+    if snapshot.unchecked:
+        print(f"\n{snapshot.advice}")
 
 
 @command()
@@ -140,3 +142,17 @@ def verify(folder: Path, recipe: Path | None) -> None:
     origin = f", and it came from {recipe}" if recipe else ""
     caveat = "" if status == "complete" else f" It is unfinished ({status})."
     print(f"{folder} is intact: {files:,} files match their hashes{origin}.{caveat}")
+    if snapshot.unchecked:
+        print(snapshot.advice)
+
+
+@command()
+@options.folder
+@options.workers
+def upgrade(folder: Path, workers: int | None) -> None:
+    """Add checksums to a dataset from release 0.1. Running jobs go on. Run it again to resume."""
+    from tokenreel.pool import usable_cores
+    from tokenreel.store import upgrade as store
+
+    shards = store.upgrade(folder, workers or usable_cores())
+    print(f"{folder} is up to date: {shards:,} shards were given checksums.")

@@ -44,7 +44,7 @@ scheduler = option(
 folder = click.argument("folder", metavar="DIR", type=PATH)
 as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
 server = option(
-    "--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder."
+    "--server", metavar="HOST:PORT,...", help="Data servers. Without, DATASET is a folder or a URL."
 )
 STATE_HELP = "A checkpoint's folder or file, or a loader's state as JSON."
 state = option("--state", type=PATH, help=f"{STATE_HELP} It supplies the settings.")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from click import FloatRange, argument, command, option
 
@@ -15,13 +15,18 @@ from tokenreel.cli.output import table
 from tokenreel.errors import require
 from tokenreel.extras import needs
 from tokenreel.stream.settings import Settings
+from tokenreel.wording import size
+
+if TYPE_CHECKING:
+    from tokenreel.stream.inspect.forecast import Forecast
 
 
 @command()
-@argument("dataset", metavar="DIR")
+@argument("dataset", metavar="DIR|URL")
 @option("--max-steps", type=POSITIVE, help="The run's length; by default, to its end or one epoch.")
 @option("--world-size", type=POSITIVE, default=1, help="The number of ranks.")
 @options.micro_batch_size
+@option("--cache-size", help="Also forecast what a server with this cache fetches from a bucket.")
 @option("--prepare", is_flag=True, help="Only make the layout's indexes.")
 @options.scheduler
 @options.as_json
@@ -34,12 +39,14 @@ def plan(
     max_steps: int | None,
     world_size: int,
     micro_batch_size: int | None,
+    cache_size: str | None,
     prepare: bool,
     scheduler: str | None,
     as_json: bool,
 ) -> None:
     """Forecast a run without reading its tokens."""
     from tokenreel.store.catalog import Catalog
+    from tokenreel.store.remote.cache import cache_in
     from tokenreel.stream.bound import Binder
     from tokenreel.stream.inspect.forecast import forecast
     from tokenreel.stream.plan.homes import resolve_again
@@ -48,6 +55,7 @@ def plan(
     from tokenreel.stream.plan.resolve import resolve
     from tokenreel.stream.plan.rules import make_settings
     from tokenreel.stream.plan.state import basis_for, read_state, restore_state
+    from tokenreel.stream.read.traffic import bucket_cache, traffic
     from tokenreel.trainer.saved.states import find_state
     from tokenreel.values import plain
 
@@ -79,9 +87,23 @@ def plan(
         print(json.dumps({"indexes": shards}) if as_json else f"{shards:,} indexes are ready.")
         return
     run = forecast(bound, max_steps, world_size, micro_batch_size)
+    cache = cache_in(Path(), cache_size) if cache_size else bucket_cache(bound)
+    bucket = traffic(bound, cache, run.rows) if cache else None
     if as_json:
-        print(json.dumps(plain(run), indent=2))
+        print(json.dumps(plain(run) | ({"bucket": plain(bucket)} if bucket else {}), indent=2))
         return
+    _show(run)
+    if cache and bucket:
+        way = "shards go through the cache" if bucket.cached else "rows are read by range"
+        print(
+            f"from a bucket, with one cache of {size(cache.limit)}, {way}: about "
+            f"{bucket.requests:,} requests for {size(bucket.bytes)}"
+        )
+
+
+def _show(run: "Forecast") -> None:
+    from tokenreel.values import plain
+
     header = (
         "source",
         "rows",

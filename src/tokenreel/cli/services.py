@@ -65,7 +65,7 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
     help="Also check each whole file by this before its first use.",
 )
 @option("--allow", type=options.PATH, multiple=True, help="A folder that imports may point into.")
-@option("--cache", type=options.PATH, help="If ROOT is a URL: a folder for its shards.")
+@option("--cache", type=options.PATH, help="If ROOT is a URL: a folder for what is fetched.")
 @option("--cache-size", default="100GB", show_default=True, help="The most that it may hold.")
 def serve(
     root: str,
@@ -81,16 +81,15 @@ def serve(
     from tokenreel.dataserver.remote_root import RemoteRoot
     from tokenreel.dataserver.root import Root
     from tokenreel.dataserver.service import DataService
-    from tokenreel.parsing import parse_size
+    from tokenreel.store.remote.cache import cache_in
     from tokenreel.wire.workers import serve_in_workers
 
     if ("://" in root) != bool(cache):
         raise UsageError("a bucket is served through a cache. Give a URL and --cache, or neither.")
-    hash_first = verify == "sha256"
     if cache:
-        datasets: Root | RemoteRoot = RemoteRoot(root, cache, parse_size(cache_size), hash_first)
+        datasets: Root | RemoteRoot = RemoteRoot(root, cache_in(cache, cache_size))
     else:
-        datasets = Root(Path(root), allow, hash_first)
+        datasets = Root(Path(root), allow, hash_first=verify == "sha256")
     make = functools.partial(DataService, datasets, max_streams)
     serve_in_workers(make, endpoint, workers, _announce)
 

@@ -35,8 +35,9 @@ class TokenArray:
 
     @functools.cached_property
     def distant(self) -> bool:
-        """Whether spans must be announced long before they are read."""
-        return bool(self.shards) and self.shards[0].tokens.access is Access.DISTANT
+        """Whether any of it is in a bucket."""
+        firsts = (table[0] for table, shards in self.shards.prefixes if shards)
+        return any(shard.tokens.access is Access.DISTANT for shard in firsts)
 
     @functools.cached_property
     def mapped(self) -> bool:

@@ -12,6 +12,9 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest
 
+from tokenreel.store.mended import Kind, discard_damaged
+from tokenreel.store.watch import Watched
+
 SEAL_SIZE = 8
 _POLL_SECONDS = 0.05
 
@@ -21,32 +24,36 @@ def cache_home() -> Path:
     return Path(os.environ.get("TOKENREEL_CACHE") or Path(caches, "tokenreel"))
 
 
-def sealed(data: bytes) -> bytes:
-    """With a checksum at its end."""
-    return data + xxh3_64_digest(data)
+def sealed(data: bytes, seed: int) -> bytes:
+    """With a checksum at its end. `seed` says what it is of, so that it passes for no other."""
+    return data + xxh3_64_digest(data, seed)
 
 
-def read_sealed(path: Path | str, size: int = -1) -> memoryview | None:
+def read_sealed(path: Path | str, kind: Kind, seed: int, size: int = -1) -> memoryview | None:
     """What was sealed in a file, or in its first `size` bytes. None if it is missing or damaged."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with Watched(path), open(path, "rb", buffering=0) as file:
             data = memoryview(file.read(size))
     except OSError:
         return None
     content = data[:-SEAL_SIZE]
-    return content if xxh3_64_digest(content) == data[-SEAL_SIZE:] else None
+    if xxh3_64_digest(content, seed) == data[-SEAL_SIZE:]:
+        return content
+    discard_damaged(kind, path)
+    return None
 
 
 def write_cached(path: Path, data: bytes) -> bool:
     """False if the cache cannot be written to."""
     draft = path.with_suffix(f".{os.urandom(8).hex()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with Watched(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(data)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
     except OSError:
         return False
     return True

@@ -1,24 +1,32 @@
 """Datasets by name, kept up to date as they grow."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenreel.store.ranges.local import release_files
 from tokenreel.store.ranges.policy import FilePolicy
+from tokenreel.store.remote.cache import own_cache
 from tokenreel.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from tokenreel.store.remote.dataset import RemoteDataset
+
+Locate = Callable[[str], "Path | RemoteDataset"]
 
 
 class Catalog:
-    """Opens datasets by name. Without `locate`, that is a path from the present working folder."""
+    """Opens datasets by name. Without `locate`, that is a URL, or a path from the working folder.
 
-    def __init__(
-        self, locate: Callable[[str], Path] | None = None, policy: FilePolicy | None = None
-    ) -> None:
-        base = Path() if locate else Path.cwd()
+    `policy` is for those on a disk.
+    """
+
+    def __init__(self, locate: Locate | None = None, policy: FilePolicy | None = None) -> None:
         self._by_path = not locate
-        self._locate = locate or (lambda name: base / os.path.expanduser(name))
+        self._locate = locate or functools.cache(functools.partial(_at, Path.cwd()))
         self._policy = policy or FilePolicy()
         self._snapshots: dict[Path, Snapshot] = {}
         self._locks: dict[Path, threading.Lock] = {}
@@ -35,14 +43,26 @@ class Catalog:
         last = Path(other).name
         if not self._by_path:
             return last
-        return str(Path(os.path.abspath(self._locate(dataset))).parent / last)
+        if isinstance(home := self._locate(dataset), Path):
+            return str(Path(os.path.abspath(home)).parent / last)
+        return f"{dataset.rstrip('/').rpartition('/')[0]}/{last}"
 
     def open(self, name: str) -> Snapshot:
         """The dataset as it is now. When nothing has changed, this costs two system calls."""
-        root = self._locate(name)
+        if isinstance(home := self._locate(name), Path):
+            return self._open(home, self._policy)
+        return home.read(functools.partial(self._open, home.root, FilePolicy(elsewhere=home)))
+
+    def _open(self, root: Path, policy: FilePolicy) -> Snapshot:
         with self._locks.setdefault(root, threading.Lock()):
             known = self._snapshots.get(root)
-            self._snapshots[root] = snapshot = (
-                known.refreshed() if known else Snapshot.open(root, self._policy)
-            )
-            return snapshot
+            self._snapshots[root] = known.refreshed() if known else Snapshot.open(root, policy)
+            return self._snapshots[root]
+
+
+def _at(base: Path, name: str) -> "Path | RemoteDataset":
+    if "://" not in name:
+        return base / os.path.expanduser(name)
+    from tokenreel.store.remote.dataset import RemoteDataset
+
+    return RemoteDataset(name, own_cache())

@@ -11,8 +11,10 @@ from typing import BinaryIO
 
 from tokenreel.errors import Busy, DataError
 from tokenreel.store.manifest import File
+from tokenreel.store.watch import Watched
 
 REPAIR = "Restore it from a copy, or rebuild the dataset with --force."
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF
 
 
 class NewFile:
@@ -62,8 +64,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def _sole_writer(draft: Path) -> BinaryIO:
     while True:
         file = open(os.open(draft, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
-        with contextlib.suppress(OSError):  # some file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
+        lock_if_possible(file)
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(file.fileno()), draft.stat()):
                 file.truncate()
@@ -71,11 +72,20 @@ def _sole_writer(draft: Path) -> BinaryIO:
         file.close()  # the writer before this one has renamed it
 
 
+def lock_if_possible(file: BinaryIO) -> None:
+    """NFS needs the file to be open for writing, and some mounts have no locks at all."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
 def sync(path: Path) -> None:
     """Make a file's content, or a folder's entries, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some mounts cannot sync a folder
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
@@ -83,7 +93,8 @@ def sync(path: Path) -> None:
 def read_checked(root: Path, file: File) -> bytes:
     path = root / file.path
     try:
-        data = path.read_bytes()
+        with Watched(path):
+            data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
     if hashlib.sha256(data).hexdigest() != file.sha256:
@@ -93,7 +104,8 @@ def read_checked(root: Path, file: File) -> bytes:
 
 def check_size(path: str | Path, expected: int) -> os.stat_result:
     try:
-        stat = os.stat(path)
+        with Watched(path):
+            stat = os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from None
     if stat.st_size != expected:
@@ -115,21 +127,34 @@ def place_of(root: Path, file: File) -> tuple[str, int, int]:
 def read_blocks(root: Path, file: File) -> Iterator[bytes]:
     path, offset, whole = place_of(root, file)
     check_size(path, whole)
-    return _blocks(path, offset, file.size)
+    return blocks_at(path, offset, file.size)
+
+
+def check_sha256(root: Path, file: File) -> None:
+    path, offset, whole = place_of(root, file)
+    check_size(path, whole)
+    if sha256_of(path, offset, file.size) != file.sha256:
+        raise damaged(path)
 
 
 def sha256_of(path: str | Path, offset: int, size: int) -> str:
     hashed = hashlib.sha256()
-    for block in _blocks(path, offset, size):
+    for block in blocks_at(path, offset, size):
         hashed.update(block)
     return hashed.hexdigest()
 
 
-def _blocks(path: str | Path, offset: int, size: int) -> Iterator[bytes]:
+def blocks_at(path: str | Path, offset: int, size: int) -> Iterator[bytes]:
     try:
-        with open(path, "rb", buffering=0) as stream:
+        with Watched(path):
+            stream = open(path, "rb", buffering=0)  # noqa: SIM115
+        with stream:
             stream.seek(offset)
-            while size and (block := stream.read(min(size, 2**20))):
+            while size:
+                with Watched(path):
+                    block = stream.read(min(size, 2**20))
+                if not block:
+                    return
                 size -= len(block)
                 yield block
     except OSError as error:

@@ -1,7 +1,7 @@
 """What a dataset holds, and the records that add to it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -132,9 +132,20 @@ class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
         for source in self.sources.values():
             for receipts in source.receipts.values():
                 yield from receipts
+        for shard in self.shards():
+            yield from shard.files.values()
+
+    def shards(self) -> Iterator[Shard]:
+        for source in self.sources.values():
             for shards in source.splits.values():
-                for shard in shards:
-                    yield from shard.files.values()
+                yield from shards
+
+    def with_shards(self, change: Callable[[Shard], Shard]) -> "Manifest":
+        def changed(source: Source) -> Source:
+            splits = {split: tuple(map(change, shards)) for split, shards in source.splits.items()}
+            return replace(source, splits=splits)
+
+        return replace(self, sources={name: changed(s) for name, s in self.sources.items()})
 
     def after(self, records: Sequence[Commit | End]) -> "Manifest":
         """This manifest with later records applied, in one pass however many there are."""

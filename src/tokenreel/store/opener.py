@@ -78,6 +78,7 @@ class Opener:
         self.root = root
         self.policy = policy
         self.mapped_size = 0  # what all its tokens would take of the room for mappings
+        self.kind_sizes: dict[str, int] = {}  # about what all its ends, or checksums, take
         self._read_with = read_with()
         self._check_inside = functools.cache(policy.check_inside)
         self._tracked: dict[bytes, ShardFiles] = {}  # these remember what they have seen
@@ -103,14 +104,15 @@ class Opener:
             self._recent.pop(entry, None)
         return bool(gone)
 
-    def file(self, file: File, tracked: bool = False, hash_first: bool = False) -> StoredFile:
+    def file(self, file: File, kind: str = "", tracked: bool = False) -> StoredFile:
+        """`tracked` is for tokens and ends that have no checksums."""
         policy = self.policy
-        if policy.elsewhere:
-            return policy.elsewhere(self.root, file)
-        if tracked or policy.hash_first:
-            opened: LocalFile = TrackedFile(
-                self.root, file, policy, hash_first or policy.hash_first
-            )
+        if elsewhere := policy.elsewhere:
+            kind_size = self.kind_sizes.get(kind)
+            return elsewhere.whole(file) if tracked else elsewhere.ranged(file, kind_size)
+        hashed = policy.hash_first or (tracked and kind == "ends")  # which is small
+        if tracked or hashed:
+            opened: LocalFile = TrackedFile(self.root, file, policy, hashed)
         else:
             opened = LocalFile(self.root, file, policy)
         folder = opened.path.rpartition(os.sep)[0]
@@ -122,14 +124,14 @@ class Opener:
     def _open_shard(self, data: bytes, token_size: int) -> ShardFiles:
         entry = decode_entry(data)
         tracked = not entry.checksums
-        tokens = self.file(entry.tokens.whole("tokens"), tracked)
-        ends = self.file(entry.ends.whole("ends"), tracked, hash_first=True)  # it is small
+        tokens = self.file(entry.tokens.whole("tokens"), "tokens", tracked)
+        ends = self.file(entry.ends.whole("ends"), "ends", tracked)
         if entry.checksums:
-            checksums = self.file(entry.checksums.whole("checksums"))
+            checksums = self.file(entry.checksums.whole("checksums"), "checksums")
             tokens.checksums = Checksums(checksums, 0, seed_of(tokens.sha256))
             ends.checksums = Checksums(checksums, checksums_size(tokens.size), seed_of(ends.sha256))
 
         def open_origins() -> StoredFile:
-            return self.file(entry.origins.whole("origins"))
+            return self.file(entry.origins.whole("origins"), "origins")
 
         return ShardFiles(tokens, ends, open_origins, entry.line_offset, token_size)

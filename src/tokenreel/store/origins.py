@@ -1,11 +1,11 @@
 """Where documents came from. Each line of an origins file is a run of documents from one input.
 
-A line starts with its first document's number, so one is found by bisection, with no index.
+A line starts with its first document's number, so one is found by bisection, with no index. A file
+is read whole, so that its sha256 can be checked.
 """
 
 import contextlib
 import itertools
-import mmap
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenreel.errors import DataError
-from tokenreel.store.files import REPAIR, unreadable
+from tokenreel.store.files import REPAIR
 from tokenreel.store.ranges.stored import StoredFile
 
 _LONGEST_RUN = 1024
@@ -70,7 +70,6 @@ def encode_origins(
 
 
 def read_origins(file: StoredFile, line_offset: int) -> list[Origin]:
-    """All of a shard's, with the file's hash checked."""
     origins: list[Origin] = []
     with _parsing(file):
         for run in _decoder.decode_lines(file.read()):
@@ -82,7 +81,8 @@ def read_origins(file: StoredFile, line_offset: int) -> list[Origin]:
 
 def origins_at(file: StoredFile, line_offset: int, documents: Sequence[int]) -> list[Origin]:
     found, run = [], _Run(0, "", ())
-    with _mapped(file) as data:
+    data = file.read()
+    with _parsing(file):
         for document in documents:
             if not 0 <= document - run.first < len(run.lines):
                 run = _run_with(data, document)
@@ -94,7 +94,8 @@ def matches(file: StoredFile, line_offset: int, wanted: Wanted) -> Iterator[int]
     """The numbers of the matching documents. Only lines with the right bytes are parsed."""
     encode, stop = msgspec.json.encode, 0
     needle = encode(wanted.id) if wanted.input is None else encode(PurePath(wanted.input).name)[1:]
-    with _mapped(file) as data:
+    data = file.read()
+    with _parsing(file):
         while (at := data.find(needle, stop)) >= 0:
             start, stop = _line_around(data, at)
             run = _decoder.decode(data[start:stop])
@@ -119,7 +120,7 @@ def _same_file(one: str, other: str) -> bool:
     return all(a == b for a, b in pairs)
 
 
-def _run_with(data: mmap.mmap, document: int) -> _Run:
+def _run_with(data: bytes, document: int) -> _Run:
     low, high = 0, len(data)
     best = _line_around(data, 0)
     while low < high:
@@ -133,26 +134,13 @@ def _run_with(data: mmap.mmap, document: int) -> _Run:
     return _decoder.decode(data[slice(*best)])
 
 
-def _line_around(data: mmap.mmap, at: int) -> tuple[int, int]:
+def _line_around(data: bytes, at: int) -> tuple[int, int]:
     return data.rfind(b"\n", 0, at) + 1, data.find(b"\n", at) + 1 or len(data)
-
-
-@contextlib.contextmanager
-def _mapped(stored: StoredFile) -> Iterator[mmap.mmap]:
-    """The mapping is private, which is the only kind that FUSE allows with `direct_io`."""
-    with (
-        _parsing(stored),
-        stored.open() as file,
-        mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as data,
-    ):
-        yield data
 
 
 @contextlib.contextmanager
 def _parsing(file: StoredFile) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise unreadable(file.path, error) from None
     except (msgspec.DecodeError, ValueError, IndexError) as error:
         raise DataError(f"{file.path} is damaged: {error}. {REPAIR}") from None

@@ -13,6 +13,7 @@ from tokenreel.errors import DataError, MismatchError, NotFoundError
 from tokenreel.store.files import unreadable
 from tokenreel.store.manifest import FORMAT, Commit, End, Manifest
 from tokenreel.store.ranges.policy import FilePolicy
+from tokenreel.store.watch import Watched
 
 _RECORD_NAME = re.compile(r"(\d{10})\.json")
 _decode = msgspec.json.Decoder(Manifest | Commit | End).decode
@@ -64,7 +65,8 @@ def encode_record(record: Manifest | Commit | End) -> bytes:
 
 def record_numbers(root: Path) -> list[int]:
     try:
-        names = os.listdir(root / "manifest")
+        with Watched(root / "manifest"):
+            names = os.listdir(root / "manifest")
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -89,8 +91,8 @@ def read_records(
     while (numbers := record_numbers(root)) != tried:  # a writer may be replacing old records
         if not numbers and (url := re.search(r"\b(s3|gs|az|https?):/(.*)", str(root))):
             raise NotFoundError(
-                f"{url[1]}://{url[2]} is not on a disk. Copy it to one with `tokenreel pull`, or "
-                "read it through `tokenreel serve URL --cache DIR`."
+                f"there is no folder {url[0]}. For a bucket, give {url[1]}://{url[2]} as a string, "
+                "since a Path drops one of its slashes."
             )
         if not numbers:
             raise NotFoundError(
@@ -105,8 +107,10 @@ def read_records(
 
 
 def current_mark(root: Path, number: int) -> Mark | None:
+    path = record_path(root, number)
     try:
-        return _mark(number, record_path(root, number).stat())
+        with Watched(path):
+            return _mark(number, path.stat())
     except OSError:
         return None
 
@@ -153,6 +157,12 @@ def _read(
     if not (found := _content(path, policy)):
         return None
     data, stat = found
+    check_path = root / check_name_of(record_name(number))
+    if (check := _content(check_path, policy)) and check[0] != encode_check(data):
+        raise DataError(
+            f"{path} is damaged: it does not match its checksum. Restore it, or rebuild with "
+            f"--force. If you have edited it on purpose, delete {check_path.name} beside it."
+        )
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
         if version != FORMAT:
@@ -165,18 +175,12 @@ def _read(
         raise DataError(
             f"{path} is damaged: {error}. Restore it, or rebuild with --force."
         ) from None
-    check_path = root / check_name_of(record_name(number))
-    if (check := _content(check_path, policy)) and check[0] != encode_check(data):
-        raise DataError(
-            f"{path} is damaged: it does not match its checksum. Restore it, or rebuild with "
-            f"--force. If you have edited it on purpose, delete {check_path.name} beside it."
-        )
     return record, _mark(number, stat)
 
 
 def _content(path: Path, policy: FilePolicy | None) -> tuple[bytes, os.stat_result] | None:
     try:
-        with path.open("rb") as file:
+        with Watched(path), path.open("rb") as file:
             if policy:
                 policy.check_inside(path)
             return file.read(), os.fstat(file.fileno())

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenreel.errors import DataError, NotFoundError
+from tokenreel.store.checksums import checksums_size
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import SPLITS, Commit, End, Extent, Manifest, Source, Status
 from tokenreel.store.opener import Opener
@@ -15,13 +16,15 @@ from tokenreel.store.ranges.local import release_files
 from tokenreel.store.ranges.mappings import LEAST_COUNTED
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import Mark, apply_records, read_records
-from tokenreel.store.shard import DTYPES
+from tokenreel.store.shard import DTYPES, END
 from tokenreel.store.summaries import Summary, load_summary, making_summary, save_summary
 from tokenreel.store.table import PackedShards, ShardTable
+from tokenreel.store.watch import working
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
 
 FEW_SHARDS = 2000  # up to this, opening looks at every file; above it, it keeps a summary
+_USUAL_ORIGIN_SIZE = 50  # bytes for a document
 
 Tables = dict[tuple[str, str], ShardTable]  # by source and split
 
@@ -68,21 +71,31 @@ class Snapshot:
     def __init__(self, opener: Opener, mark: Mark, header: Manifest, tables: Tables) -> None:
         self.root = opener.root
         self.header = header
+        self.elsewhere = opener.policy.elsewhere
         self._opener = opener
         self._mark = mark
         self._tables = tables
         self._empty = ShardTable(PackedShards.empty(header.dtype), header.dtype, opener)
-        self._tokenizer = header.tokenizer.file and opener.file(header.tokenizer.file)
         token_size = DTYPES[header.dtype].itemsize
-        tokens = sum(int(table.token_starts[-1]) for table in tables.values())
-        opener.mapped_size = tokens * token_size + 2 * LEAST_COUNTED * _count(tables)
+        size = sum(int(table.token_starts[-1]) for table in tables.values()) * token_size
+        documents = sum(int(table.document_starts[-1]) for table in tables.values())
+        opener.mapped_size = size + 2 * LEAST_COUNTED * _count(tables)
+        opener.kind_sizes = {
+            "checksums": checksums_size(size + documents * END.itemsize),
+            "ends": documents * END.itemsize,
+            "origins": documents * _USUAL_ORIGIN_SIZE,
+            "tokenizer": 0,
+        }
+        tokenizer = header.tokenizer.file
+        self._tokenizer = tokenizer and opener.file(tokenizer, "tokenizer")
 
     @classmethod
     def open(cls, root: Path, policy: FilePolicy = _ON_SIGHT) -> "Snapshot":
         """With few shards, this checks every file's size. Otherwise reading finds a bad file."""
         opener = Opener(root, policy)
         if not (summary := load_summary(root)):
-            with making_summary(root):  # a node's ranks start together, and one reads for all
+            # A node's ranks start together, and one reads for all.
+            with working(f"reading the manifest of {root}"), making_summary(root):
                 if not (summary := load_summary(root)):
                     return cls._read(opener, None)
         header = summary.header
@@ -96,6 +109,19 @@ class Snapshot:
     def version(self) -> Hashable:
         """It differs for any other dataset, and after any change to this one."""
         return self.root, self._mark
+
+    @property
+    def unchecked(self) -> int:
+        """How many shards have no checksums."""
+        return sum(table.packed.unchecked for table in self._tables.values())
+
+    @property
+    def advice(self) -> str:
+        """What to say of a dataset that has such shards."""
+        return (
+            f"{self.unchecked:,} shards of {self.root.name!r} have no checksums, so damage may go "
+            "unseen. Add them with `tokenreel upgrade`."
+        )
 
     def refreshed(self) -> "Snapshot":
         return self._read(self._opener, self)

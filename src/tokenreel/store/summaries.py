@@ -9,9 +9,11 @@ from typing import NamedTuple
 import msgspec
 
 from tokenreel.store.cached import cache_home, claim, read_sealed, sealed, write_cached
+from tokenreel.store.checksums import seed_of
 from tokenreel.store.manifest import Manifest
 from tokenreel.store.records import Mark, current_mark, record_numbers
 from tokenreel.store.table import PackedShards
+from tokenreel.store.watch import Watched
 
 _FOLDER = "manifests-1"  # it must change if what is kept does
 _PATIENCE = 60  # seconds of waiting for another process to read a manifest
@@ -29,7 +31,7 @@ class Summary(NamedTuple):
 
 def load_summary(root: Path) -> Summary | None:
     """None unless the record that it was made from is still there, untouched."""
-    if (data := read_sealed(_path(root))) is None:
+    if (data := read_sealed(_path(root), "cache", seed_of(_name(root)))) is None:
         return None
     try:
         summary = msgspec.msgpack.decode(data, type=Summary)
@@ -39,7 +41,7 @@ def load_summary(root: Path) -> Summary | None:
 
 
 def save_summary(root: Path, summary: Summary) -> None:
-    write_cached(_path(root), sealed(msgspec.msgpack.encode(summary)))
+    write_cached(_path(root), sealed(msgspec.msgpack.encode(summary), seed_of(_name(root))))
 
 
 def making_summary(root: Path) -> contextlib.AbstractContextManager[object]:
@@ -52,5 +54,9 @@ def making_summary(root: Path) -> contextlib.AbstractContextManager[object]:
 
 
 def _path(root: Path) -> Path:
-    name = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:32]
-    return cache_home() / _FOLDER / f"{name}.summary"
+    return cache_home() / _FOLDER / f"{_name(root)}.summary"
+
+
+def _name(root: Path) -> str:
+    with Watched(root):
+        return hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:32]

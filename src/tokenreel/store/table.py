@@ -24,11 +24,12 @@ class PackedShards(NamedTuple):
     entries: memoryview  # each shard's files, end to end
     starts: memoryview  # int64 (shards + 1, 3): where each starts in those, in tokens, in documents
     digests: memoryview  # (shards + 1,) the k-th pins the tokens and boundaries of the first k
+    unchecked: int  # how many have no checksums
 
     @classmethod
     def empty(cls, dtype: Dtype) -> "PackedShards":
         first = hashlib.sha256(dtype.encode()).digest()
-        return cls(memoryview(b""), memoryview(bytes(3 * END.itemsize)), memoryview(first))
+        return cls(memoryview(b""), memoryview(bytes(3 * END.itemsize)), memoryview(first), 0)
 
     def extended(self, root: Path, dtype: Dtype, shards: Sequence[Shard]) -> "PackedShards":
         entries = [encode_entry(root, dtype, shard) for shard in shards]
@@ -42,6 +43,7 @@ class PackedShards(NamedTuple):
             memoryview(b"".join([self.entries, *entries])),
             memoryview(b"".join([self.starts, starts.astype(END).data])),
             memoryview(b"".join([self.digests, *digests[1:]])),
+            self.unchecked + sum("checksums" not in shard.files for shard in shards),
         )
 
 

@@ -1,6 +1,6 @@
 """Reads a whole dataset, to prove that it is what its manifest says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
-from tokenreel.store.files import REPAIR, check_size, damaged, place_of, sha256_of
-from tokenreel.store.manifest import File, Manifest, Shard
+from tokenreel.store.files import REPAIR, check_sha256
+from tokenreel.store.manifest import Manifest, Shard
 from tokenreel.store.origins import read_origins
 from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
@@ -22,40 +22,37 @@ _MOST_NAMED = 20
 def verify(root: Path) -> Snapshot:
     """Check every sha256, then every shard's checksums and index. The error names each bad file."""
     manifest = read_head(root).manifest
-    _check_all([partial(_check_file, root, file) for file in manifest.files()])
+    raise_all([partial(check_sha256, root, file) for file in manifest.files()], usable_cores())
     snapshot = Snapshot.open(root)
-    _check_all(
+    raise_all(
         [
             partial(_check_shard, root, manifest, shard, snapshot.split(name, split), number)
             for name, source in manifest.sources.items()
             for split, shards in source.splits.items()
             for number, shard in enumerate(shards)
-        ]
+        ],
+        usable_cores(),
     )
     return snapshot
 
 
-def _check_all(checks: list[Callable[[], None]]) -> None:
-    def problem(check: Callable[[], None]) -> str | None:
+def raise_all(checks: Sequence[Callable[[], object]], threads: int = 1) -> None:
+    """Run every check, and raise one `DataError` for all that fail."""
+
+    def problem(check: Callable[[], object]) -> str | None:
         try:
             check()
         except DataError as error:
             return str(error)
         return None
 
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        problems = list(filter(None, threads.map(problem, checks)))
+    with ThreadPoolExecutor(threads) as pool:
+        each = pool.map if threads > 1 else map
+        problems = list(dict.fromkeys(filter(None, each(problem, checks))))
     if len(problems) > _MOST_NAMED:
         problems[_MOST_NAMED:] = [f"{len(problems) - _MOST_NAMED:,} more files are bad."]
     if problems:
         raise DataError("\n".join(problems))
-
-
-def _check_file(root: Path, file: File) -> None:
-    path, offset, whole = place_of(root, file)
-    check_size(path, whole)
-    if sha256_of(path, offset, file.size) != file.sha256:
-        raise damaged(path)
 
 
 def _check_shard(

@@ -133,8 +133,9 @@ class Writer:
         path = record_path(self.root, self._last + 1)
         try:
             os.link(draft, path)
-        except FileExistsError:
-            raise Superseded from None
+        except FileExistsError:  # NFS also says so if it had to send this request again
+            if not _same_file(draft, path):
+                raise Superseded from None
         self._last += 1
         check.rename(check_name_of(str(path)))
         sync(self.root / "manifest")
@@ -173,6 +174,13 @@ class Writer:
             shutil.rmtree(trash, ignore_errors=True)
         else:
             trash.unlink()
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except FileNotFoundError:
+        return False
 
 
 def tokenizer_file(tokenizer_json: bytes) -> File:

@@ -28,7 +28,7 @@ from tokenreel.stream.settings import LayoutName
 
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
-    """Open a dataset folder as it is now, finished or not.
+    """Open a dataset's folder or URL as it is now, finished or not.
 
     Up to 2,000 shards, this checks every file's size. All tokens are checked as they are read.
     """
@@ -38,15 +38,16 @@ def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
 class Dataset:
     """A dataset's folder, from `open_dataset`: its sizes, documents and rows, with no order."""
 
-    path: Path
+    path: Path  # for a URL, the folder that mirrors its manifest
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._catalog = Catalog()
         self._snapshot = self._catalog.open(os.fspath(path))
         self.path = self._snapshot.root
+        self._name = os.fspath(path if self._snapshot.elsewhere else self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.path,)
+        return Dataset, (self._name,)
 
     @property
     def info(self) -> Info:
@@ -103,7 +104,7 @@ class Dataset:
         }
         by_id = {"global_batch_size": 1, "shuffle": "none", "weights": {source: 1}}
         settings = make_settings(by_id | {"pad_multiple": seq_len}, fields)
-        return Rows(str(self.path), resolve(self._catalog, str(self.path), settings))
+        return Rows(self._name, resolve(self._catalog, self._name, settings))
 
 
 class Rows:

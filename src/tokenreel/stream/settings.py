@@ -108,6 +108,9 @@ class Settings(Value, frozen=True, kw_only=True):
 
     shuffle: Annotated[Shuffle | None, About("The order of each pass over a source.")] = None
     block_rows: Annotated[_Positive, About("The rows in a block or window.")] = 8192
+    mix_blocks: Annotated[
+        _Positive, About("With the block shuffle, mix rows across this many blocks.", added=True)
+    ] = 1
     # No bounds here: msgspec 0.23 crashes on a bounded int in a union with a fixed tuple.
     row_ids: Annotated[
         tuple[int | tuple[str, int], ...] | None,
@@ -164,6 +167,7 @@ class SettingsArguments(TypedDict, total=False):
     mask_repeats: bool
     shuffle: Shuffle | None
     block_rows: int
+    mix_blocks: int
     row_ids: Sequence[int | tuple[str, int]] | None
     max_rows: int | None
     sources: Mapping[str, str] | Sequence[str] | None

@@ -15,10 +15,11 @@ key "tokenreel-error".
                        must be upgraded
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
-  OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
+  OUT_OF_RANGE         the step asked for is not built yet
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
+  UNAVAILABLE          its disk or bucket does not answer; try again, or elsewhere
 
 Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
 unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is
@@ -112,6 +113,7 @@ class Settings(google.protobuf.message.Message):
     MASK_REPEATS_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     BLOCK_ROWS_FIELD_NUMBER: builtins.int
+    MIX_BLOCKS_FIELD_NUMBER: builtins.int
     ROW_IDS_FIELD_NUMBER: builtins.int
     MAX_ROWS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
@@ -152,6 +154,8 @@ class Settings(google.protobuf.message.Message):
     """"full", "block", "window", "rotate" or "none". The default is "full" for training."""
     block_rows: builtins.int
     """The rows in a block or window."""
+    mix_blocks: builtins.int
+    """"block" only: mix rows across this many blocks. Above 1, it is a feature."""
     max_rows: builtins.int
     """Read a fixed subset of this many rows, drawn from all sources."""
     temperature: builtins.float
@@ -197,6 +201,7 @@ class Settings(google.protobuf.message.Message):
         mask_repeats: builtins.bool = ...,
         shuffle: builtins.str = ...,
         block_rows: builtins.int = ...,
+        mix_blocks: builtins.int = ...,
         row_ids: collections.abc.Iterable[global___RowRef] | None = ...,
         max_rows: builtins.int = ...,
         sources: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -209,7 +214,7 @@ class Settings(google.protobuf.message.Message):
         allow_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "pad_id", b"pad_id", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "mix_blocks", b"mix_blocks", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pad_id", b"_pad_id"]) -> typing.Literal["pad_id"] | None: ...
     @typing.overload
@@ -878,6 +883,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAITING_FIELD_NUMBER: builtins.int
+    WORKING_FIELD_NUMBER: builtins.int
     FIRST_STEP_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     EPOCHS_FIELD_NUMBER: builtins.int
@@ -897,7 +903,9 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     UNTRAINED_FIELD_NUMBER: builtins.int
     SEND_PLAN_FIELD_NUMBER: builtins.int
     waiting: builtins.str
-    """Set, alone, every few seconds while the next step is not built yet, or waits for memory."""
+    """Set, alone, every few seconds while the next step is not built yet, or is being worked for."""
+    working: builtins.bool
+    """With `waiting`: the server is making progress, as in deriving indexes, so stay with it."""
     first_step: builtins.int
     seed: builtins.int
     tokens: builtins.bytes
@@ -955,6 +963,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         self,
         *,
         waiting: builtins.str = ...,
+        working: builtins.bool = ...,
         first_step: builtins.int = ...,
         seed: builtins.int = ...,
         epochs: collections.abc.Iterable[builtins.int] | None = ...,
@@ -974,7 +983,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         untrained: collections.abc.Iterable[builtins.int] | None = ...,
         send_plan: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts", "working", b"working"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 

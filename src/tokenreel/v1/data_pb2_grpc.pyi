@@ -15,10 +15,11 @@ key "tokenreel-error".
                        must be upgraded
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
-  OUT_OF_RANGE         the step asked for is not built yet, or its bucket cannot be reached
+  OUT_OF_RANGE         the step asked for is not built yet
   PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
+  UNAVAILABLE          its disk or bucket does not answer; try again, or elsewhere
 
 Requests and replies list features in the metadata keys "tokenreel-needs" and "tokenreel-has". An
 unknown field of a request, a Plan or a StreamBatchesResponse is refused, unless its number is

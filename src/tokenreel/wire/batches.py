@@ -55,7 +55,9 @@ SEND_PLAN = pb.StreamBatchesResponse(send_plan=True).SerializeToString()
 
 def encode_block(block: RowBlock | Waiting) -> bytes:
     if isinstance(block, Waiting):
-        return pb.StreamBatchesResponse(waiting=block.reason).SerializeToString()
+        return pb.StreamBatchesResponse(
+            waiting=block.reason, working=block.working
+        ).SerializeToString()
     seeds, epochs, offsets = zip(*block.steps.cursors, strict=True)
     columns = {c.field: getattr(getattr(block, c.level), c.name) for c in COLUMNS}
     rest = pb.StreamBatchesResponse(
@@ -78,7 +80,7 @@ def decode_block(data: bytes) -> RowBlock | Waiting:
     message, ids = _parsed(data)
     understood(message, "client")
     if message.waiting:
-        return Waiting(message.waiting)
+        return Waiting(message.waiting, message.working)
     levels: dict[str, dict[str, Ints]] = {column.level: {} for column in COLUMNS}
     for level, name, field, shape in COLUMNS:
         levels[level][name] = integers(getattr(message, field)).reshape(shape)

@@ -1,5 +1,6 @@
 """Addresses, and connections that notice a dead peer."""
 
+import os
 import re
 
 import grpc
@@ -8,6 +9,7 @@ from tokenreel.errors import UsageError
 from tokenreel.wire.security import Tls, read_tls
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
+_NO_PROXY = ("grpc.enable_http_proxy", 0)  # http_proxy would apply even to loopback
 CLIENT_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # A frozen server is noticed within 7 s. Without ping_timeout_ms it would take a minute.
@@ -23,7 +25,7 @@ CLIENT_OPTIONS = [
     ("grpc.http2.lookahead_bytes", 12 * 2**20),
     ("grpc.http2.max_frame_size", 2**20),
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
+    _NO_PROXY,
 ]
 SERVER_OPTIONS = [
     # A client that has vanished without closing is dropped within a minute.
@@ -52,8 +54,11 @@ def split_address(address: str) -> tuple[str, int]:
 
 def connect(address: str, tls: Tls | None = None, name: str = "") -> grpc.Channel:
     """`name` is the host that the server's certificate must have, if not the address's own."""
+    options = CLIENT_OPTIONS
+    if os.environ.get("TOKENREEL_USE_PROXY", "") not in ("", "0"):
+        options = [option for option in options if option != _NO_PROXY]
     if not tls:
-        return grpc.insecure_channel(f"dns:///{address}", CLIENT_OPTIONS)
+        return grpc.insecure_channel(f"dns:///{address}", options)
     named = [("grpc.ssl_target_name_override", name)] if name else []
     credentials = grpc.ssl_channel_credentials(*read_tls(tls))
-    return grpc.secure_channel(f"dns:///{address}", credentials, [*CLIENT_OPTIONS, *named])
+    return grpc.secure_channel(f"dns:///{address}", credentials, [*options, *named])

@@ -15,7 +15,7 @@ from tokenreel.store.files import is_shortage
 from tokenreel.wire import metrics
 from tokenreel.wire.logs import event, log
 from tokenreel.wire.security import Security
-from tokenreel.wire.status import Unauthenticated, status_of
+from tokenreel.wire.status import Unauthenticated, status_of, work_notice
 from tokenreel.wire.versions import check_features, introduction, understood
 
 Parser = Callable[[bytes], Any]
@@ -42,6 +42,12 @@ class Call:
             await self._context.send_initial_metadata(introduction(needs))
         if needs:
             self.check_features(needs)
+
+    async def say_working(self, what: str) -> None:
+        """Tell a unary call's client why its reply is slow. Only the first reason is sent."""
+        if not self._opened:
+            self._opened = True
+            await self._context.send_initial_metadata((*introduction(set()), work_notice(what)))
 
     async def read(self) -> Any:
         """The next request of a stream, or None once the client has sent its last."""

@@ -1,31 +1,34 @@
 """A client's connections to the servers that can answer it. Failing over is asking the next."""
 
+import itertools
 import logging
-import socket
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenreel.errors import TokenreelError, UnavailableError, UsageError
+from tokenreel.threads import in_background
 from tokenreel.wire.channel import connect, split_address
+from tokenreel.wire.placement import Replica, look_up, preferred
 from tokenreel.wire.security import Security
-from tokenreel.wire.status import refusal
+from tokenreel.wire.status import refusal, says_retry, work_in
 
 C = TypeVar("C")
 T = TypeVar("T")
 
 log = logging.getLogger("tokenreel")
 
-
-class Replica(NamedTuple):
-    """One server."""
-
-    address: str
-    name: str  # the host as it was given, which its certificate must have
+# A server gives up on a stuck read sooner than this, and can say which it is.
+SILENCE_SECONDS = 12.0
+_HEALTH_SECONDS = 1.5
+_FIRST_REST = 30  # seconds; it doubles each time that a replica is there and does not serve
+_LONGEST_REST = 600
 
 
 class Connection(NamedTuple):
@@ -41,6 +44,11 @@ class Failure(NamedTuple):
     replica: Replica
     reason: str
     refused: TokenreelError | None  # its answer; None if it gave none, and may yet
+    away: bool = False  # it could not be reached, so its health will show when it is back
+
+    @classmethod
+    def silent(cls, replica: Replica, seconds: float) -> "Failure":
+        return cls(replica, f"no answer from {replica.address} in {seconds:.0f} s", None)
 
 
 class Replicas(Generic[C]):
@@ -66,41 +74,70 @@ class Replicas(Generic[C]):
         self._security = security
         self._rank = rank
         self._channels: dict[Replica, grpc.Channel] = {}
-        self._unfit: set[Replica] = set()  # tried last, until they next succeed
+        self._unfit: dict[Replica, float] = {}  # when each may be gone back to; the latest is last
+        self._rests: dict[Replica, float] = {}
         self._reported: dict[Replica, str] = {}
         self._lock = threading.Lock()
 
     def listed(self) -> list[Replica]:
         """In the same order on every rank. Names are looked up afresh."""
-        return list(dict.fromkeys(r for host, port in self._given for r in _look_up(host, port)))
+        return list(dict.fromkeys(r for host, port in self._given for r in look_up(host, port)))
 
     def in_turn(self) -> list[Replica]:
-        """Starting with this rank's own, so that ranks spread evenly."""
-        replicas = self.listed()
-        fit = [replica for replica in replicas if replica not in self._unfit] or replicas
-        own = self._rank % len(fit)
-        return [*fit[own:], *fit[:own], *(replica for replica in replicas if replica not in fit)]
+        """This rank's preference, except that those which have failed come last."""
+        replicas = preferred(self.listed(), self._rank)
+        unfit = [replica for replica in list(self._unfit) if replica in replicas]
+        return [replica for replica in replicas if replica not in unfit] + unfit
+
+    def has_better(self, current: Replica) -> bool:
+        """Whether one that this rank prefers is healthy. If so, that is first in turn again."""
+        better = itertools.takewhile(current.__ne__, preferred(self.listed(), self._rank))
+        due = [replica for replica in better if self._unfit.get(replica, 0) <= time.monotonic()]
+        checks = [(replica, in_background(self._is_healthy, replica)) for replica in due]
+        for replica, check in checks:
+            if check.result():
+                self._unfit.pop(replica, None)
+                return True
+            self._unfit.setdefault(replica, 0)
+        return False
 
     def client(self, replica: Replica) -> C:
-        with self._lock:
-            if replica not in self._channels:
-                self._channels[replica] = connect(replica.address, self._security.tls, replica.name)
-            channel = self._channels[replica]
-        return self._make_client(Connection(channel, self._security.metadata))
+        return self._make_client(Connection(self._channel(replica), self._security.metadata))
 
     def failed(self, replica: Replica, error: grpc.RpcError | TokenreelError) -> Failure:
         if isinstance(error, TokenreelError):
             return Failure(replica, str(error), error)
-        refused = refusal(error, replica.address)
-        if refused:
+        if refused := refusal(error, replica.address):
             return Failure(replica, str(refused), refused)
-        with self._lock:  # a new channel tries at once, where this one would back off
-            self._channels.pop(replica, None)
-        return Failure(replica, f"no answer from {replica.address} ({error.details()})", None)
+        if says_retry(error):
+            return Failure(replica, f"{replica.address} cannot serve: {error.details()}", None)
+        self._disconnect(replica)
+        call: Any = error
+        if call.code() == grpc.StatusCode.DEADLINE_EXCEEDED and (
+            work := work_in(call.initial_metadata())
+        ):
+            return Failure(replica, f"{replica.address} is still {work}", None)
+        reason = f"no answer from {replica.address} ({error.details()})"
+        return Failure(replica, reason, None, away=True)
+
+    def set_aside(self, failure: Failure) -> None:
+        """Try a replica last from now on."""
+        replica = failure.replica
+        with self._lock:
+            now = time.monotonic()
+            until = self._unfit.pop(replica, 0)
+            if failure.away:
+                until = 0
+                self._rests.pop(replica, None)
+            elif until < now:
+                rest = self._rests.get(replica, _FIRST_REST)
+                self._rests[replica] = min(2 * rest, _LONGEST_REST)
+                until = now + rest
+            self._unfit[replica] = until
 
     def pass_over(self, failure: Failure) -> None:
-        """Report a replica, once for each kind of fault, and try it last from now on."""
-        self._unfit.add(failure.replica)
+        """Set a replica aside, and report it, once for each kind of fault."""
+        self.set_aside(failure)
         kind = type(failure.refused).__name__
         if self._reported.get(failure.replica) != kind:
             self._reported[failure.replica] = kind
@@ -108,7 +145,7 @@ class Replicas(Generic[C]):
             log.warning("%s%s", prefix, failure.reason)
 
     def succeeded(self, replica: Replica) -> None:
-        self._unfit.discard(replica)
+        self._unfit.pop(replica, None)
         self._reported.pop(replica, None)
 
     def conclude(self, failures: Sequence[Failure]) -> str:
@@ -121,8 +158,7 @@ class Replicas(Generic[C]):
 
     def ask(self, call: Callable[[C, float], T], timeout: float) -> T:
         """The first answer that any gives. `call` is told the seconds left."""
-        [answer] = self._answers(call, timeout, everyone=False).values()
-        return answer
+        return next(iter(self._answers(call, timeout, everyone=False).values()))
 
     def ask_all(self, call: Callable[[C, float], T], timeout: float) -> dict[Replica, T]:
         """The answer of each that gives one, as soon as at least one does."""
@@ -133,10 +169,33 @@ class Replicas(Generic[C]):
             while self._channels:
                 self._channels.popitem()[1].close()
 
+    def _channel(self, replica: Replica) -> grpc.Channel:
+        with self._lock:
+            if replica not in self._channels:
+                self._channels[replica] = connect(replica.address, self._security.tls, replica.name)
+            return self._channels[replica]
+
+    def _disconnect(self, replica: Replica) -> None:
+        """A new channel tries at once, where this one would back off."""
+        with self._lock:
+            self._channels.pop(replica, None)
+
+    def _is_healthy(self, replica: Replica) -> bool:
+        try:
+            stub: Any = health_pb2_grpc.HealthStub(self._channel(replica))
+            reply = stub.Check(health_pb2.HealthCheckRequest(), _HEALTH_SECONDS)
+        except (grpc.RpcError, ValueError):  # the second if the loader has just been closed
+            self._disconnect(replica)
+            return False
+        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
     def _answers(
         self, call: Callable[[C, float], T], timeout: float, everyone: bool
     ) -> dict[Replica, T]:
-        deadline, wait, first_round = time.monotonic() + timeout, pauses(), True
+        deadline = time.monotonic() + timeout
+        waits = pauses()
+        first_round = True
+        said: dict[Replica, Failure] = {}  # why each could not serve, when it last said
 
         def attempt(replica: Replica) -> T | Failure:
             try:
@@ -149,16 +208,11 @@ class Replicas(Generic[C]):
             fit = [replica for replica in replicas if replica not in self._unfit]
             hurried = first_round and everyone and 0 < len(fit) < len(replicas)
             replicas, first_round = fit if hurried else replicas, False  # a frozen one takes 4 s
-            answers, failures = {}, []
-            with ThreadPoolExecutor(min(len(replicas), 32)) as threads:
-                each = threads.map if everyone and len(replicas) > 1 else map
-                for replica, result in zip(replicas, each(attempt, replicas), strict=True):
-                    if isinstance(result, Failure):
-                        failures.append(result)
-                        continue
-                    answers[replica] = result
-                    if not everyone:
-                        break
+            results = _round(attempt, replicas, everyone)
+            failures = [result for result in results.values() if isinstance(result, Failure)]
+            answers = {
+                r: result for r, result in results.items() if not isinstance(result, Failure)
+            }
             if answers:
                 for failure in failures:
                     self.pass_over(failure)
@@ -167,13 +221,44 @@ class Replicas(Generic[C]):
                 return answers
             if hurried:
                 continue
-            reason, pause = self.conclude(failures), next(wait)
-            if time.monotonic() + pause >= deadline:
-                raise UnavailableError(
-                    f"after {timeout:g} s, {reason}. Check that the server is running there, and "
-                    "that both ends agree about TLS; or raise the timeout."
-                )
+            self.conclude(failures)
+            said |= {failure.replica: failure for failure in failures if not failure.away}
+            if time.monotonic() + (pause := next(waits)) >= deadline:  # it may have cut these short
+                raise _timed_out(timeout, [said.get(f.replica, f) for f in failures])
             time.sleep(pause)
+
+
+def _timed_out(timeout: float, failures: Sequence[Failure]) -> UnavailableError:
+    reasons = "; ".join(failure.reason.rstrip(".") for failure in failures)
+    fix = "Put that right, or"
+    if any(failure.away for failure in failures):
+        fix = "Check that the server is running there, and that both ends agree about TLS; or"
+    return UnavailableError(f"after {timeout:g} s, {reasons}. {fix} raise the timeout.")
+
+
+def _round(
+    attempt: Callable[[Replica], T | Failure], replicas: Sequence[Replica], everyone: bool
+) -> dict[Replica, T | Failure]:
+    """Ask all together, or in turn until one answers. A silent one does not hold up the rest."""
+    if len(replicas) == 1:
+        return {replicas[0]: attempt(replicas[0])}
+    left = list(replicas)
+    running: dict[Future[T | Failure], tuple[Replica, float]] = {}
+    results: dict[Replica, T | Failure] = {}
+    deadline = math.inf
+    while (left or running) and time.monotonic() < deadline:
+        for _ in range(len(left) if everyone else min(len(left), 1)):
+            replica = left.pop(0)
+            running[in_background(attempt, replica)] = replica, time.monotonic()
+        done, _ = wait(running, min(deadline - time.monotonic(), SILENCE_SECONDS), FIRST_COMPLETED)
+        for future in done:
+            results[running.pop(future)[0]] = future.result()
+            if not isinstance(future.result(), Failure):
+                deadline = min(deadline, time.monotonic() + (SILENCE_SECONDS if everyone else 0))
+    for replica, started in running.values():
+        if (seconds := time.monotonic() - started) >= SILENCE_SECONDS:
+            results[replica] = Failure.silent(replica, seconds)
+    return {replica: results[replica] for replica in replicas if replica in results}
 
 
 def pauses() -> Iterator[float]:
@@ -181,16 +266,3 @@ def pauses() -> Iterator[float]:
     yield from (0.05, 0.1, 0.2)
     while True:
         yield 0.4
-
-
-def _look_up(host: str, port: int) -> list[Replica]:
-    as_given = [Replica(f"{host}:{port}", host.strip("[]"))]
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return as_given  # gRPC says why, and the name may yet appear
-    # A server with both kinds of address is one server.
-    four = sorted({str(address[0]) for family, *_, address in found if family == socket.AF_INET})
-    six = sorted({f"[{address[0]}]" for family, *_, address in found if family == socket.AF_INET6})
-    addresses = four or six
-    return [Replica(f"{ip}:{port}", host) for ip in addresses] if len(addresses) > 1 else as_given

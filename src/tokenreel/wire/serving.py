@@ -8,7 +8,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -28,6 +28,9 @@ _MOST_FILES = 10_240  # all that macOS gives, though it says that there is no li
 _GRACE_SECONDS = 0.3  # streams do not end by themselves, and clients resume from their cursor
 
 
+SetHealth = Callable[[bool], Awaitable[None]]
+
+
 class Service(Protocol):
     """What `serve` runs: gRPC handlers, metrics and pages."""
 
@@ -43,7 +46,7 @@ class Service(Protocol):
 
     def page(self, path: str, query: dict[str, str]) -> Reply: ...
 
-    async def background(self) -> None:
+    async def background(self, set_health: SetHealth) -> None:
         """Runs once calls are accepted."""
 
 
@@ -96,7 +99,13 @@ async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint
     service.register(server)
     checks: Any = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+
+    async def set_health(good: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", service.name):
+            await checks.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
+
+    await set_health(True)
     reflection.enable_server_reflection(
         [service.name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
@@ -114,7 +123,7 @@ async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await server.start()
-    background = asyncio.create_task(service.background())
+    background = asyncio.create_task(service.background(set_health))
     await asyncio.sleep(0)
     address = f"{split_address(endpoint.listen)[0]}:{port}"
     event("started", service=service.name, address=address, process=os.getpid())

@@ -13,6 +13,8 @@ class Unauthenticated(errors.AccessError):
 
 
 _KEY = "tokenreel-error"
+_RETRY = "tokenreel-retry"  # the server itself says to ask again, or elsewhere
+_WORKING = "tokenreel-working-bin"  # sent ahead of a slow reply, with the reason
 _LONGEST_MESSAGE = 2000  # in bytes, each up to three on the wire; clients may refuse 8 KiB
 _CODES: dict[type[errors.TokenreelError], grpc.StatusCode] = {
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
@@ -31,6 +33,7 @@ _TRANSPORT = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,  # "Stream removed", or a proxy's HTTP 500
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 )
 
@@ -39,10 +42,26 @@ def status_of(error: Exception) -> tuple[grpc.StatusCode, str, tuple[tuple[str, 
     """The code, message and trailing metadata that a call ends with."""
     message = printable(str(error)).encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
     if isinstance(error, errors.Busy):
-        return grpc.StatusCode.RESOURCE_EXHAUSTED, message, ()
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, message, ((_RETRY, "busy"),)
+    if isinstance(error, errors.Outage):
+        return grpc.StatusCode.UNAVAILABLE, message, ((_RETRY, "outage"),)
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     public = (name for name, kind in errors.ERRORS.items() if isinstance(error, kind))
     return code, message, ((_KEY, next(public, "TokenreelError")),)
+
+
+def work_notice(what: str) -> tuple[str, bytes]:
+    return _WORKING, printable(what).encode()[:_LONGEST_MESSAGE]
+
+
+def work_in(metadata: Any) -> str:
+    """What a server has said that it is working on, in a reply's initial metadata."""
+    return bytes(dict(metadata or ()).get(_WORKING, b"")).decode(errors="ignore")
+
+
+def says_retry(error: grpc.RpcError) -> bool:
+    metadata: Any = error.trailing_metadata() or ()
+    return _RETRY in dict(metadata)
 
 
 def is_answer(error: grpc.RpcError) -> bool:

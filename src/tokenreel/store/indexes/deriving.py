@@ -1,6 +1,7 @@
 """Derives the indexes that are missing. Processes that share a cache share that work."""
 
 import contextlib
+import functools
 import os
 import random
 import socket
@@ -13,9 +14,12 @@ from tokenreel.pool import Pool, usable_cores
 from tokenreel.store.cached import claim
 from tokenreel.store.indexes.file import INLINE_BYTES, Derivation
 from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.watch import working
+from tokenreel.threads import on_threads
 
 _PATIENCE = 10  # seconds with no progress from other processes, which may be frozen
 _POLL_SECONDS = 0.05
+_SPARE_THREADS = 8  # these read the next shards' ends while the cores are busy
 
 
 def headers_of(wanted: Sequence[Derivation]) -> list[bytes]:
@@ -24,9 +28,10 @@ def headers_of(wanted: Sequence[Derivation]) -> list[bytes]:
     found = {one.path: header for one, header in zip(wanted, cached, strict=True) if header}
     missing = list({one.path: one for one in wanted if one.path not in found}.values())
     if sum(one.ends.size for one in missing) <= INLINE_BYTES:
-        found |= {one.path: one.header_in(one.derive()[0]) for one in missing}
+        found |= dict(in_flight(lambda one: (one.path, one.header_in(one.derive()[0])), missing))
     else:
-        found |= _derive_together(missing)
+        with working(f"deriving the indexes of {len(missing):,} shards"):
+            found |= _derive_together(missing)
     return [found[one.path] for one in wanted]
 
 
@@ -44,8 +49,8 @@ def _derive_together(missing: list[Derivation]) -> dict[str, bytes]:
         with _free_cores(Path(missing[0].deriver.folder)) as cores:
             if cores or alone:
                 with Pool(cores or 1) as pool:
-                    tasks = [pool.submit(_derive_unless_claimed, one, alone) for one in missing]
-                    headers = [task.result() for task in tasks]
+                    derive = functools.partial(_derive_unless_claimed, pool=pool, regardless=alone)
+                    headers = on_threads(derive, missing, pool.workers + _SPARE_THREADS)
                 done = {one.path: got for one, got in zip(missing, headers, strict=True) if got}
                 found |= done
                 missing = [one for one in missing if one.path not in done]
@@ -66,13 +71,13 @@ def _free_cores(folder: Path) -> Iterator[int]:
         yield sum(map(stack.enter_context, claims))
 
 
-def _derive_unless_claimed(one: Derivation, regardless: bool) -> bytes | None:
+def _derive_unless_claimed(one: Derivation, pool: Pool, regardless: bool) -> bytes | None:
     if header := one.cached_header():
         return header
     with claim(Path(one.path)) as claimed:
         if not (claimed or regardless):
             return None
-        return one.cached_header() or one.header_in(one.derive()[0])
+        return one.cached_header() or one.header_in(one.derive(pool)[0])
 
 
 def ensure_cached(wanted: Sequence[Derivation]) -> bool:

@@ -20,12 +20,14 @@ from tokenreel.store.cached import SEAL_SIZE, cache_home, read_sealed, sealed, w
 from tokenreel.store.checksums import checksums_of, seed_of
 from tokenreel.store.columns import WORD, pack
 from tokenreel.store.files import unreadable
+from tokenreel.store.mended import discard_damaged
 from tokenreel.store.opener import ShardFiles, read_ends
 from tokenreel.store.ranges.choice import is_local
 from tokenreel.store.ranges.local import release_files
 from tokenreel.store.ranges.pread import descriptors, read_parts
 from tokenreel.store.ranges.stored import Access, Checksums, Parts, Readable, StoredFile
 from tokenreel.store.shard import END
+from tokenreel.store.watch import Watched, working
 
 INLINE_BYTES = 16_384  # of document ends; deriving more would hold the interpreter for too long
 
@@ -57,6 +59,21 @@ class Deriver(NamedTuple):
     ) -> "Deriver":
         folder = cache_home().absolute() / "indexes" / f"{name}-{width}"
         return cls(name, function, columns, width, str(folder))
+
+    def seed(self, sha256: str) -> int:
+        """For the checksums of what is derived from the content with this hash."""
+        return seed_of(sha256) ^ _salt(self.name, self.width)
+
+    def encode(self, ends: Ints, seed: int) -> bytes:
+        """The content of a shard's index file."""
+        index = self.function(ends, self.width)
+        lists = [(index.ends, WORD)]
+        lists += [(column, int(column.max(initial=1)).bit_length()) for column in index.columns]
+        header = [index.rows, index.ends.max(initial=0)]
+        for values, bits in lists:
+            header += len(values), bits
+        body = b"".join(pack(values, bits) for values, bits in lists)
+        return sealed(np.array(header, END).tobytes(), seed) + body + checksums_of(body, seed)
 
     @property
     def header_items(self) -> int:
@@ -103,36 +120,40 @@ class Derivation(NamedTuple):
 
     @property
     def seed(self) -> int:
-        return seed_of(self.ends.sha256) ^ _salt(self.deriver.name, self.deriver.width)
+        return self.deriver.seed(self.ends.sha256)
 
     def cached_header(self) -> bytes | None:
-        header = read_sealed(self.path, self.deriver.header_size)
+        header = read_sealed(self.path, "index", self.seed, self.deriver.header_size)
         return None if header is None else header.tobytes()
 
     def header_in(self, content: bytes) -> bytes:
         return content[: self.deriver.header_size - SEAL_SIZE]
 
     def is_whole(self) -> bool:
-        """Whether the cache has it, undamaged."""
+        """Whether the cache has it, undamaged. If it is damaged, it is deleted."""
         if not (header := self.cached_header()):
             return False
         [size] = Headers.of(np.frombuffer(header, END)[None]).size()
         try:
-            content = Path(self.path).read_bytes()[self.deriver.header_size :]
+            with Watched(self.path):
+                content = Path(self.path).read_bytes()[self.deriver.header_size :]
         except OSError:
             return False
-        return content[size:] == checksums_of(content[:size], self.seed)
+        if content[size:] == checksums_of(content[:size], self.seed) and len(content) >= size:
+            return True
+        discard_damaged("index", self.path)
+        return False
 
-    def derive(self) -> tuple[bytes, bool]:
-        """Its file's content, and whether the cache has taken that."""
-        index = self.deriver.function(read_ends(self.ends, self.tokens), self.deriver.width)
-        lists = [(index.ends, WORD)]
-        lists += [(column, int(column.max(initial=1)).bit_length()) for column in index.columns]
-        header = [index.rows, index.ends.max(initial=0)]
-        for values, bits in lists:
-            header += len(values), bits
-        body = b"".join(pack(values, bits) for values, bits in lists)
-        content = sealed(np.array(header, END).tobytes()) + body + checksums_of(body, self.seed)
+    def derive(self, pool: Pool | None = None) -> tuple[bytes, bool]:
+        """Its file's content, and whether the cache has taken that.
+
+        A pool only computes. The files are read here, where it shows if one is stuck.
+        """
+        ends = read_ends(self.ends, self.tokens)
+        if pool:
+            content = pool.submit(self.deriver.encode, ends, self.seed).result()
+        else:
+            content = self.deriver.encode(ends, self.seed)
         return content, write_cached(Path(self.path), content)
 
 
@@ -162,8 +183,9 @@ class IndexFile(Readable):
                 memory[:] = content[offset + start : offset + start + len(memory)]
             return
         try:
-            descriptor = descriptors()(self.path, 0, None)
-            whole = read_parts(descriptor.number, offset, parts)
+            with Watched(self.path):
+                descriptor = descriptors()(self.path, 0, None)
+                whole = read_parts(descriptor.number, offset, parts)
         except OSError as error:
             raise unreadable(self.path, error, _FIX) from None
         if not whole:
@@ -174,11 +196,10 @@ class IndexFile(Readable):
         with _turns:
             if _unwritten.peek(self.path) or self._derivation.is_whole():
                 return
-            if self._derivation.ends.size <= INLINE_BYTES:
-                content, cached = self._derivation.derive()
-            else:
-                with Pool(1) as pool:
-                    content, cached = pool.submit(self._derivation.derive).result()
+            with working(f"deriving {self.path} again"), Pool(1) as pool:
+                small = self._derivation.ends.size <= INLINE_BYTES
+                content, cached = self._derivation.derive(None if small else pool)
+        release_files()  # another thread may have opened the damaged file meanwhile
         if not cached:
             _unwritten.get(self.path, lambda: content, len)
 

@@ -94,13 +94,17 @@ def _find_headers(prefixes: Sequence[Prefix], deriver: Deriver) -> None:
         lines = np.frombuffer(headers, END).reshape(-1, deriver.header_items)
         prefix.table.derived[deriver] = np.concatenate([_known(prefix, deriver)[:after], lines])
 
-    def list_path(prefix: Prefix) -> Path:
-        return Path(deriver.folder, "lists", f"{prefix.table.digest(prefix.shards)}.headers")
+    def list_of(prefix: Prefix) -> tuple[Path, int]:
+        """The file that has all its headers, and that file's seed."""
+        digest = prefix.table.digest(prefix.shards)
+        return Path(deriver.folder, "lists", f"{digest}.headers"), deriver.seed(digest)
+
+    def read_list(prefix: Prefix) -> memoryview | None:
+        path, seed = list_of(prefix)
+        return read_sealed(path, "index", seed)
 
     long = [prefix for prefix in prefixes if len(unknown(prefix)) >= _LEAST_LISTED]
-    for prefix, listed in zip(
-        long, in_flight(read_sealed, list(map(list_path, long))), strict=True
-    ):
+    for prefix, listed in zip(long, in_flight(read_list, long), strict=True):
         if listed:
             learn(prefix, listed, after=0)
 
@@ -113,4 +117,5 @@ def _find_headers(prefixes: Sequence[Prefix], deriver: Deriver) -> None:
             learn(prefix, own, after=some.start)
         if len(some) >= _LEAST_LISTED:
             lines = _known(prefix, deriver)[: prefix.shards]
-            write_cached(list_path(prefix), sealed(lines.tobytes()))
+            path, seed = list_of(prefix)
+            write_cached(path, sealed(lines.tobytes(), seed))

@@ -8,6 +8,7 @@ import resource
 from tokenreel.errors import require
 from tokenreel.store.ranges.mappings import MOST_MAPPED, can_gather
 from tokenreel.store.ranges.stored import Access
+from tokenreel.store.watch import Watched
 
 _VARIABLE = "TOKENREEL_READ_WITH"
 # On others, such as Lustre, NFS and FUSE, each page of a mapping may be a round trip.
@@ -34,7 +35,8 @@ def access_to(chosen: str, folder: str, dataset_size: int) -> Access:
 
 @functools.lru_cache(maxsize=4096)
 def is_local(folder: str) -> bool:
-    return _file_system(folder) in _LOCAL
+    with Watched(folder):
+        return _file_system(folder) in _LOCAL
 
 
 def _may_map() -> bool:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenreel.errors import DataError
-from tokenreel.store.files import REPAIR, check_size, place_of, unreadable
+from tokenreel.store.files import REPAIR, blocks_at, check_size, place_of, unreadable
 from tokenreel.store.manifest import File
 from tokenreel.store.ranges.mappings import Mapping, mappings
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.ranges.pread import Descriptor, descriptors, read_parts
 from tokenreel.store.ranges.stored import Access, Parts, StoredFile
+from tokenreel.store.watch import Watched
 
 
 class LocalFile(StoredFile):
@@ -29,20 +30,27 @@ class LocalFile(StoredFile):
 
     def open(self) -> BinaryIO:
         try:
-            descriptor = self._descriptor(cached=False)
+            with Watched(self.path):
+                descriptor = self._descriptor(cached=False)
             return open(os.dup(descriptor.number), "rb")
         except OSError as error:
             raise unreadable(self.path, error) from None
 
     def read_into(self, parts: Parts) -> None:
         try:
-            descriptor = self._descriptor(cached=True)
-            if read_parts(descriptor.number, self.offset, parts):
-                return
+            with Watched(self.path):
+                descriptor = self._descriptor(cached=True)
+                if read_parts(descriptor.number, self.offset, parts):
+                    return
         except OSError as error:
             raise unreadable(self.path, error) from None
         self.check_size()
         raise DataError(f"{self.path} ended too soon. {REPAIR}")
+
+    def read_whole(self) -> bytes:
+        """Afresh, since a file that is read once is not worth holding open."""
+        self.check_size()
+        return b"".join(blocks_at(self.path, self.offset, self.size))
 
     def mapping(self) -> Mapping | None:
         if self.access is not Access.MAPPED:
@@ -57,7 +65,9 @@ class LocalFile(StoredFile):
         self._stat()
 
     def _stat(self) -> os.stat_result:
-        if self._policy.within and os.path.islink(self.path):
+        with Watched(self.path):
+            is_link = bool(self._policy.within) and os.path.islink(self.path)
+        if is_link:
             self._policy.check_inside(self.path)
         return check_size(self.path, self._whole)
 

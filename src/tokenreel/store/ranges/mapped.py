@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenreel.arrays import Ints
 from tokenreel.store.ranges.mappings import Mapping, gather, will_need
 from tokenreel.store.ranges.stored import Ranges, Readable
+from tokenreel.store.watch import Watched
 
 
 def suits(files: Sequence[Readable]) -> bool:
@@ -21,21 +22,27 @@ def fill(ranges: Ranges, data: NDArray[np.uint8], places: Ints) -> bool:
         return False
     spans = np.stack([_addresses(held, ranges), ranges.sizes], axis=1)
     gaps = np.flatnonzero(places[1:] != (places + ranges.sizes)[:-1]) + 1
-    return all(
-        gather(spans[first:stop], data[places[first] :])
-        for first, stop in itertools.pairwise([0, *gaps.tolist(), len(spans)])
-    )
+    with _watched(ranges.files):
+        return all(
+            gather(spans[first:stop], data[places[first] :])
+            for first, stop in itertools.pairwise([0, *gaps.tolist(), len(spans)])
+        )
 
 
 def announce(ranges: Ranges) -> None:
     if held := _mappings(ranges.files):
-        will_need(_addresses(held, ranges), ranges.sizes)
+        with _watched(ranges.files):
+            will_need(_addresses(held, ranges), ranges.sizes)
 
 
 def announce_whole(files: Sequence[Readable]) -> None:
     """For small files. One long read costs a disk far less than a page for each row."""
     for mapping in _mappings(files):
         mapping.will_need_all()
+
+
+def _watched(files: Sequence[Readable]) -> Watched:
+    return Watched(files[0].path, others=len(files) - 1)
 
 
 def _mappings(files: Sequence[Readable]) -> list[Mapping]:

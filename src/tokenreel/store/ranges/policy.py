@@ -1,13 +1,27 @@
 """What a server lets a dataset's files be."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tokenreel.errors import AccessError, DataError
 from tokenreel.store.manifest import File
 from tokenreel.store.ranges.stored import StoredFile
+from tokenreel.store.remote.cache import Cache
+from tokenreel.store.watch import Watched
+
+
+class Elsewhere(Protocol):
+    """Has the files of a dataset whose manifest alone is on a disk."""
+
+    @property
+    def cache(self) -> Cache: ...
+
+    def whole(self, file: File) -> StoredFile:
+        """Tokens or ends that have no checksums."""
+
+    def ranged(self, file: File, kind_size: int | None) -> StoredFile:
+        """`kind_size` is the size of all such files together, if they may be worth keeping."""
 
 
 class FilePolicy(NamedTuple):
@@ -15,10 +29,11 @@ class FilePolicy(NamedTuple):
 
     within: tuple[Path, ...] = ()  # if any: no link or import may lead out of these folders
     hash_first: bool = False  # check a file's sha256 before its first use
-    elsewhere: Callable[[Path, File], StoredFile] | None = None  # finds files that are not local
+    elsewhere: Elsewhere | None = None
 
     def check_inside(self, path: str | Path, imported: bool = False) -> None:
-        real = Path(os.path.realpath(path))
+        with Watched(path):
+            real = Path(os.path.realpath(path))
         if not self.within or any(map(real.is_relative_to, self.within)):
             return
         if imported:

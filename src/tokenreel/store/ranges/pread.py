@@ -16,24 +16,30 @@ from tokenreel.store.ranges.stored import Parts, Ranges, Readable, on_disk
 _MOST_OPEN = 512  # more would push the program's own descriptors past what `select` can watch
 _MOST_PARTS = 8  # of one file, read in turn
 
+Visit = tuple[Readable, Parts]
+
 
 def fill(ranges: Ranges, data: NDArray[np.uint8], places: Ints) -> None:
     """Put each range at its place in `data`."""
+    in_flight(visit, visits(ranges, data, places, _MOST_PARTS), on_disk(ranges.files))
+
+
+def visits(ranges: Ranges, data: NDArray[np.uint8], places: Ints, most_parts: int) -> list[Visit]:
     memory = data.data
-    visits: list[tuple[Readable, list[tuple[int, memoryview]]]] = []
+    found: list[Visit] = []
     latest: dict[int, list[tuple[int, memoryview]]] = {}
     columns = ranges.owners, ranges.starts, places, places + ranges.sizes
     for owner, start, place, stop in zip(*(column.tolist() for column in columns), strict=True):
         parts = latest.get(owner)
-        if not parts or len(parts) == _MOST_PARTS:
+        if not parts or len(parts) == most_parts:
             parts = latest[owner] = []
-            visits.append((ranges.files[owner], parts))
+            found.append((ranges.files[owner], parts))
         parts.append((start, memory[place:stop]))
-    in_flight(_visit, visits, on_disk(ranges.files))
+    return found
 
 
-def _visit(visit: tuple[Readable, Parts]) -> None:
-    file, parts = visit
+def visit(wanted: Visit) -> None:
+    file, parts = wanted
     try:
         file.read_into(parts)
     except DataError:  # what was held open may have been replaced since

@@ -2,9 +2,10 @@
 
 import abc
 import enum
+import functools
 import hashlib
-from collections.abc import Sequence
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tokenreel.arrays import Ints
 from tokenreel.errors import DataError
@@ -20,7 +21,7 @@ class Access(enum.Enum):
     MAPPED = enum.auto()
     DISK = enum.auto()  # by `pread`, which is quick unless it reaches the disk
     MOUNTED = enum.auto()  # by `pread`, where any call may wait for a network
-    DISTANT = enum.auto()  # slowly, unless `fetch_soon` was called long before
+    DISTANT = enum.auto()  # in a bucket, so with many requests at once, or from a cache
 
 
 class Checksums(NamedTuple):
@@ -55,8 +56,17 @@ class Readable(abc.ABC):
         """Its bytes in memory, if that is the better way to read them."""
         return None
 
-    def fetch_soon(self, before: int) -> bool:
-        """Start to fetch a distant file, if it has room after `before` bytes of others."""
+    def request(self, parts: Parts) -> Callable[[], None]:
+        """Start to read a distant file. The parts are filled by calling the result."""
+        return functools.partial(self.read_into, parts)
+
+    @property
+    def piece_size(self) -> int:
+        """A distant file is cached in pieces of this size."""
+        return self.size
+
+    def fetch_soon(self, piece: int, before: int) -> bool:
+        """Start to cache a piece, if it has room after `before` bytes of others."""
         return False
 
     def stamp(self, afresh: bool = False) -> object:
@@ -74,8 +84,10 @@ class StoredFile(Readable):
     __slots__ = ("sha256",)
     sha256: str
 
-    @abc.abstractmethod
-    def open(self) -> BinaryIO: ...
+    def read_whole(self) -> bytes:
+        data = bytearray(self.size)
+        self.read_into([(0, memoryview(data))])
+        return bytes(data)
 
     def mismatch(self) -> DataError:
         self.check_size()
@@ -88,11 +100,12 @@ class StoredFile(Readable):
 
     def read(self) -> bytes:
         """All of it, checked by its sha256."""
-        with self.open() as file:
-            data = file.read()
-        if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise damaged(self.path)
-        return data
+        for _ in range(2):
+            data = self.read_whole()
+            if hashlib.sha256(data).hexdigest() == self.sha256:
+                return data
+            self.forget()
+        raise damaged(self.path)
 
 
 def on_disk(files: Sequence[Readable]) -> bool:

@@ -9,6 +9,7 @@ from tokenreel.store.files import damaged, sha256_of
 from tokenreel.store.manifest import File
 from tokenreel.store.ranges.local import LocalFile
 from tokenreel.store.ranges.policy import FilePolicy
+from tokenreel.store.watch import Watched, working
 
 Stamp = tuple[int, int, int]
 
@@ -36,7 +37,9 @@ class TrackedFile(LocalFile):
         with _hashing[hash(self.sha256) % len(_hashing)]:
             if (stamp := self._look()) not in (self._good, self._bad):
                 self._policy.check_inside(self.path)
-                if sha256_of(self.path, self.offset, self.size) == self.sha256:
+                with working(f"checking the sha256 of {self.path}"):
+                    found = sha256_of(self.path, self.offset, self.size)
+                if found == self.sha256:
                     self._good = stamp
                 else:
                     self._bad = stamp
@@ -54,7 +57,8 @@ class TrackedFile(LocalFile):
 
     def _changed(self) -> bool:
         try:  # once for each file in each block, so it is kept short
-            stat = os.stat(self.path)
+            with Watched(self.path):
+                stat = os.stat(self.path)
         except OSError:
             return True
         return stat.st_size != self._whole or _stamp(stat) != self._good

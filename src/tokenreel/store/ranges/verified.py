@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from tokenreel.arrays import Ints, bounded_parts, ceil_div, joined, starts_of
 from tokenreel.arrays import ranges as counted
 from tokenreel.store.checksums import BLOCK, CHECKSUM, Hashes, hash_blocks, seeded
-from tokenreel.store.ranges import mapped, pread
+from tokenreel.store.ranges import distant, mapped, pread
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.ranges.scratch import scratch
-from tokenreel.store.ranges.stored import Access, Ranges, Readable, on_disk
+from tokenreel.store.ranges.stored import Ranges, Readable, on_disk
 
 _ATTEMPTS = 3  # a bad file may have been replaced by a good copy
 _MOST_BYTES = 2**24  # of blocks, read at once
@@ -41,18 +41,11 @@ def read_range(file: Readable, start: int, size: int) -> NDArray[np.uint8]:
 
 def announce(ranges: Ranges) -> None:
     """Start to bring in as many of these as there is room for, and return without waiting."""
-    if ranges.files[0].access is not Access.DISTANT:
-        if mapped.suits(ranges.files):
-            mapped.announce(ranges)
-            mapped.announce_whole([file.checksums.file for file in ranges.files if file.checksums])
-        return
-    before = 0
-    for owner in dict.fromkeys(ranges.owners.tolist()):
-        file = ranges.files[owner]
-        for wanted in (file, file.checksums.file) if file.checksums else (file,):
-            if not wanted.fetch_soon(before):
-                return
-            before += wanted.size
+    if mapped.suits(ranges.files):
+        mapped.announce(ranges)
+        mapped.announce_whole([file.checksums.file for file in ranges.files if file.checksums])
+    elif distant.suits(ranges.files):
+        distant.announce(ranges)
 
 
 def _read_until_good(ranges: Ranges) -> NDArray[np.uint8]:
@@ -100,7 +93,7 @@ def _checked(ranges: Ranges) -> _Read:
 def _fill(ranges: Ranges, data: NDArray[np.uint8], places: Ints) -> None:
     """`pread` says why, if mapped memory cannot be read."""
     if not mapped.fill(ranges, data, places):
-        pread.fill(ranges, data, places)
+        (distant if distant.suits(ranges.files) else pread).fill(ranges, data, places)
 
 
 class _Runs(NamedTuple):

@@ -1,27 +1,37 @@
-"""Objects under a URL. Credentials and endpoints come from each store's usual variables."""
+"""Objects under a URL. A request that fails for a passing reason is made again."""
 
 import contextlib
-import datetime
-import functools
+import itertools
+import logging
 import os
-import re
+import random
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
-from tokenreel.errors import (
-    AccessError,
-    NotFoundError,
-    TokenreelError,
-    UnavailableError,
-    UsageError,
+from tokenreel.errors import AccessError, NotFoundError, Outage, TokenreelError, UsageError
+from tokenreel.store.remote.stores import (
+    Expired,
+    Faltering,
+    forget_stores,
+    is_cloud_website,
+    split_url,
+    store_at,
+    translating,
 )
-from tokenreel.extras import needs
+from tokenreel.store.watch import Watched
+
+T = TypeVar("T")
 
 _BLOCK = 2**24
-_ATTEMPTS = 4  # for a body that breaks off; the library retries failed requests itself
 _SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss", "http", "https")
+_RETRY_VARIABLE = "TOKENREEL_RETRY_SECONDS"
+_LONGEST_PAUSE = 30
+_QUIET_SECONDS = 10  # of trying again, before that is logged
+HASTY = 2.0  # seconds of trying again, where something else will do so after that
+
+_reached: set[str] = set()  # the buckets and hosts that have answered this process
+_private: set[str] = set()  # the web hosts that turned out to need credentials
 
 
 class Listed(NamedTuple):
@@ -32,127 +42,158 @@ class Listed(NamedTuple):
 
 
 class Bucket:
-    """The objects under one URL."""
+    """The objects under one URL. Failed requests are made again for `patience` seconds.
 
-    def __init__(self, url: str) -> None:
+    A store that has never answered gets no such time, since its address may be wrong, unless the
+    caller knows that it has been `reached`.
+    """
+
+    def __init__(self, url: str, patience: float | None = None, reached: bool = False) -> None:
         self.url = url.rstrip("/")
+        self._top = split_url(self.url)[0]
+        self._patience = _usual_patience() if patience is None else patience
+        self._reached = reached
         if self.url.partition("://")[0] not in _SCHEMES:
             raise UsageError(f"cannot use {url}. Give a path, or an s3, gs, az or https URL.")
 
     def __str__(self) -> str:
         return self.url
 
-    def list(self, folder: str = "") -> dict[str, Listed]:
-        """Every object under a folder, by its path from this URL."""
-        with self._calling(folder) as store:
-            pages = store.list(folder or None, chunk_size=1000)
-            return {meta["path"]: _listed(meta) for page in pages for meta in page}
+    def list(self, folder: str = "", prefix: str = "") -> dict[str, Listed]:
+        """The objects under a folder whose paths in it have a prefix, by path from the URL."""
+        start = f"{folder}/{prefix}" if folder else prefix
+        in_order = not self._top.endswith("--x-s3")  # a directory bucket lists in no order
 
-    def folders(self) -> Iterable[str]:
-        with self._calling("") as store:
-            return [name.rstrip("/") for name in store.list_with_delimiter()["common_prefixes"]]
+        def call(store: Any) -> dict[str, Listed]:
+            after = start[:-1].rstrip("/.") if prefix and in_order else ""
+            pages = store.list(folder or None, offset=after or None, chunk_size=1000)
+            metas: Iterator[Any] = itertools.chain.from_iterable(pages)
+            if prefix and in_order:
+                metas = itertools.takewhile(lambda m: m["path"][: len(start)] <= start, metas)
+            return _by_path(meta for meta in metas if meta["path"].startswith(start))
+
+        return self._call(folder, call)
+
+    def children(self, folder: str = "") -> tuple[dict[str, Listed], tuple[str, ...]]:
+        """The objects and the folders directly in a folder, by their paths from the URL."""
+        found = self._call(folder, lambda store: store.list_with_delimiter(folder or None))
+        folders = tuple(name.rstrip("/") for name in found["common_prefixes"])
+        return _by_path(found["objects"]), folders
 
     def find(self, path: str) -> Listed | None:
-        with contextlib.suppress(NotFoundError), self._calling(path) as store:
-            return _listed(store.head(path))
+        with contextlib.suppress(NotFoundError):
+            return _listed(self._get(path, lambda store: store.head(path)))
         return None
 
     def read(self, path: str, start: int, stop: int, stamp: str | None = None) -> bytes:
         """With `stamp`, an object that has changed is refused."""
-        options: dict[str, Any] = {"range": (start, stop)}
-        for attempt in range(_ATTEMPTS):
-            began = False
-            try:
-                with self._calling(path) as store:
-                    reply, began = store.get(path, options=options), True
-                    if stamp and _listed(reply.meta).stamp != stamp:
-                        raise NotFoundError(f"{self.url}/{path} was replaced while being read.")
-                    return bytes(reply.bytes())
-            except UnavailableError:
-                if not began or attempt + 1 == _ATTEMPTS:
-                    raise
-                time.sleep(2**attempt / 10)
-        raise AssertionError
+
+        def call(store: Any) -> bytes:
+            reply = store.get(path, options={"range": (start, stop)})
+            if stamp and _listed(reply.meta).stamp != stamp:
+                raise NotFoundError(f"{self.url}/{path} was replaced while being read.")
+            return bytes(reply.bytes())
+
+        return self._get(path, call)
 
     def blocks(self, path: str, size: int) -> Iterator[bytes]:
         return (self.read(path, at, min(at + _BLOCK, size)) for at in range(0, size, _BLOCK))
 
-    def write(self, path: str, blocks: Iterable[bytes], size: int) -> None:
+    def write(self, path: str, blocks: Callable[[], Iterable[bytes]], size: int) -> None:
         """The object appears whole, or, if `blocks` raises, not at all."""
         raised: list[Exception] = []
 
         def watched() -> Iterator[bytes]:
             try:
-                yield from blocks
+                yield from blocks()
             except Exception as error:
                 raised.append(error)
                 raise
 
-        try:
-            with self._calling(path) as store:
+        def call(store: Any) -> None:
+            try:
                 if size <= _BLOCK:
                     store.put(path, b"".join(watched()), use_multipart=False)
                 else:
                     store.put(path, watched(), chunk_size=_BLOCK, max_concurrency=2)
-        except TokenreelError as error:
-            raise (raised or [error])[0] from None
+            except Exception:
+                if not raised:
+                    raise
+
+        self._call(path, call)
+        if raised:
+            raise raised[0]
 
     def create(self, path: str, data: bytes) -> bool:
         """Write a small object unless there is one. Gives whether it now has this content."""
-        with contextlib.suppress(FileExistsError), self._calling(path) as store:
-            store.put(path, data, mode="create")
+        with contextlib.suppress(FileExistsError):
+            self._call(path, lambda store: store.put(path, data, mode="create"))
             return True
         found = self.find(path)  # the first attempt may have landed, with its reply lost
         return found is not None and self.read(path, 0, found.size) == data
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(NotFoundError), self._calling(path) as store:
-            store.delete(path)
+        with contextlib.suppress(NotFoundError):
+            self._call(path, lambda store: store.delete(path))
 
-    @contextlib.contextmanager
-    def _calling(self, path: str) -> Iterator[Any]:
-        with needs("cloud"):
-            from obstore import exceptions
-        what = f"{self.url}/{path}".rstrip("/")
+    def _get(self, path: str, call: Callable[[Any], T]) -> T:
+        """A web URL is tried as a browser would, and only then with a cloud's credentials."""
+        if self._top in _private or not is_cloud_website(self.url):
+            return self._call(path, call)
         try:
-            yield _store(self.url, os.getpid())
-        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-            raise FileExistsError(what) from None
-        except (exceptions.BaseError, OSError, ValueError) as error:
-            said = " ".join(str(error).partition("Debug source")[0].split())
-            if isinstance(error, FileNotFoundError) or "NoSuchBucket" in said:
-                raise NotFoundError(f"there is no {what}. Check the bucket and the path.") from None
-            if "empty path segment" in said:
-                raise UsageError(f"a name at or under {what} has // in it. Rename it.") from None
-            denied = exceptions.PermissionDeniedError, exceptions.UnauthenticatedError
-            if isinstance(error, denied) or re.search(r"\b40[13] (Forbidden|Unauth)", said):
-                raise AccessError(
-                    f"the store refused access to {what}. Check the credentials, such as "
-                    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-                ) from None
-            raise UnavailableError(
-                f"cannot reach {what}: {said[:300]}. Check the network, the credentials, and "
-                "AWS_ENDPOINT_URL and AWS_REGION; the same command then carries on."
-            ) from None
+            return self._call(path, call, public=True)
+        except Outage:
+            raise
+        except TokenreelError as refusal:
+            try:
+                return self._call(path, call)
+            except (AccessError, Outage):
+                raise refusal from None
+
+    def _call(self, path: str, call: Callable[[Any], T], public: bool = False) -> T:
+        what = f"{self.url}/{path}".rstrip("/")
+        started = time.monotonic()
+        renewed = False
+        for attempt in itertools.count():
+            try:
+                with Watched(what), translating(what):
+                    result = call(store_at(self.url, public))
+                break
+            except Expired:  # something else may have renewed them since they were read
+                if renewed:
+                    raise
+                forget_stores()
+                renewed = True
+            except Outage as error:
+                known = self._reached or self._top in _reached or isinstance(error, Faltering)
+                waited = time.monotonic() - started
+                if not known or waited >= self._patience:
+                    raise
+                if waited > _QUIET_SECONDS:
+                    left = self._patience - waited
+                    logging.getLogger("tokenreel").warning(
+                        "trying for %.0f s more: %s", left, error
+                    )
+                time.sleep(min(2**attempt / 10, _LONGEST_PAUSE) * random.Random().uniform(0.5, 1))
+        _reached.add(self._top)
+        if not public:
+            _private.add(self._top)
+        return result
 
 
-@functools.lru_cache(maxsize=64)
-def _store(url: str, process: int) -> Any:
-    from obstore import store
-
-    options: Any = {"allow_http": True}  # only if the URL or the endpoint asks for it
-    retries: Any = {"max_retries": 8, "retry_timeout": datetime.timedelta(seconds=60)}
-    top, path = split_url(url)
-    return store.from_url(
-        f"{top}/{quote(path)}", client_options=options | {"timeout": "300s"}, retry_config=retries
-    )
+def _usual_patience() -> float:
+    text = os.environ.get(_RETRY_VARIABLE) or "300"
+    if not text.isdecimal():
+        raise UsageError(f"{_RETRY_VARIABLE} is {text!r}. Give a whole number of seconds.")
+    return int(text)
 
 
-def split_url(url: str) -> tuple[str, str]:
-    """The bucket or host, and the path in it."""
-    scheme, _, rest = url.partition("://")
-    host, _, path = rest.partition("/")
-    return f"{scheme}://{host}", path
+def _by_path(metas: Iterable[Any]) -> dict[str, Listed]:
+    """The library gives a folder's marker, `a/`, the path `a`. A real object there comes first."""
+    found: dict[str, Listed] = {}
+    for meta in metas:
+        found.setdefault(meta["path"], _listed(meta))
+    return found
 
 
 def _listed(meta: Any) -> Listed:

@@ -1,20 +1,23 @@
 """Where a copy of a dataset can be: in a bucket, or in a folder that is treated like one."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from tokenreel.errors import DataError, NotFoundError
+from tokenreel.errors import DataError, NotFoundError, Outage
 from tokenreel.store.files import read_blocks, replacing, sync
 from tokenreel.store.manifest import File
-from tokenreel.store.records import Head, check_name_of, read_head, record_numbers
+from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.records import Head, check_name_of, encode_check, read_head, record_numbers
 from tokenreel.store.remote.bucket import Bucket, Listed
 
 RECORD_OR_CHECK = re.compile(r"manifest/\d{10}\.(json|xxh3)")
+_ATTEMPTS = 5
 
 
 class Folder:
@@ -34,15 +37,15 @@ class Folder:
                     found[path.relative_to(self.path).as_posix()] = Listed(path.stat().st_size, "")
         return found
 
-    def write(self, path: str, blocks: Iterable[bytes], size: int) -> None:
+    def write(self, path: str, blocks: Callable[[], Iterable[bytes]], size: int) -> None:
         (self.path / path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path / path) as file:
-            file.writelines(blocks)
+            file.writelines(blocks())
 
     def create(self, path: str, data: bytes) -> bool:
         target, draft = self.path / path, f"record-{os.urandom(8).hex()}"
         target.parent.mkdir(parents=True, exist_ok=True)
-        self.write(draft, [data], len(data))
+        self.write(draft, lambda: [data], len(data))
         try:
             os.link(self.path / draft, target)
         except OSError:  # it is taken, or this is a mounted drive with no links
@@ -59,9 +62,9 @@ class Folder:
 Place = Bucket | Folder
 
 
-def open_place(where: str | os.PathLike[str]) -> Place:
+def open_place(where: str | os.PathLike[str], patience: float | None = None) -> Place:
     name = os.fspath(where)
-    return Bucket(name) if "://" in name else Folder(Path(name).expanduser().absolute())
+    return Bucket(name, patience) if "://" in name else Folder(Path(name).expanduser().absolute())
 
 
 def checked_blocks(place: Place, file: File) -> Iterator[bytes]:
@@ -88,28 +91,56 @@ def head_of(place: Place) -> Head | None:
         return read_head(place.path) if record_numbers(place.path) else None
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return read_head(Path(folder)) if mirror_records(place, Path(folder)) else None
+            return read_head(Path(folder)) if mirror_records(place, Path(folder), {}) else None
         except DataError as error:
             raise DataError(str(error).replace(folder, str(place))) from None
 
 
-def mirror_records(bucket: Bucket, root: Path, known: object = None) -> dict[str, Listed]:
-    """Copy a bucket's manifest records to a folder, unless their listing is the `known` one."""
-    local = Folder(root)
-    for _ in range(5):
-        listing = bucket.list("manifest")
-        records = {path: at for path, at in listing.items() if RECORD_OR_CHECK.fullmatch(path)}
-        if records == known:
-            break
-        with contextlib.suppress(NotFoundError):  # a writer has just replaced it
-            for path, (size, _) in sorted(records.items()):
-                data = b"".join(bucket.blocks(path, size))
-                if not (root / path).exists() or (root / path).read_bytes() != data:
-                    local.delete(check_name_of(path))  # or it would refuse a record that differs
-                    local.write(path, [data], size)
-            for path in sorted(
-                filter(RECORD_OR_CHECK.fullmatch, local.list("manifest").keys() - records)
-            ):
-                local.delete(path)
-            break
-    return records
+def list_records(place: Place) -> dict[str, Listed]:
+    listing = place.list("manifest")
+    return {path: at for path, at in listing.items() if RECORD_OR_CHECK.fullmatch(path)}
+
+
+def mirror_records(bucket: Bucket, root: Path, known: Mapping[str, Listed]) -> dict[str, Listed]:
+    """Copy a bucket's manifest records to a folder that has the `known` ones. Gives them all."""
+    for _ in range(_ATTEMPTS):
+        records = list_records(bucket)
+        with contextlib.suppress(NotFoundError):  # a writer has just replaced one
+            _mirror(bucket, Folder(root), records, known)
+            return records
+    raise Outage(f"the manifest of {bucket} keeps changing as it is read. Try again.")
+
+
+def _mirror(
+    bucket: Bucket, local: Folder, records: Mapping[str, Listed], known: Mapping[str, Listed]
+) -> None:
+    def held(path: str) -> bytes | None:
+        return (local.path / path).read_bytes() if (local.path / path).exists() else None
+
+    def fetched(path: str) -> bytes:
+        return b"".join(bucket.blocks(path, records[path].size))
+
+    def differing(record: str) -> dict[str, bytes]:
+        """A record can be large, so its check says whether it is here already."""
+        check_name = check_name_of(record)
+        check = fetched(check_name) if check_name in records else None
+        data = held(record)
+        if data is None or encode_check(data) != check:
+            data = fetched(record)
+        changes = {} if data == held(record) else {record: data}
+        if check is not None and (changes or check != held(check_name)):
+            changes[check_name] = check
+        return changes
+
+    changed = [
+        path
+        for path in sorted(records)
+        if path.endswith(".json")
+        and any(records.get(one) != known.get(one) for one in (path, check_name_of(path)))
+    ]
+    for changes in in_flight(differing, changed):
+        for path, data in changes.items():
+            local.delete(check_name_of(path))  # or it would refuse a record that differs
+            local.write(path, functools.partial(list, [data]), len(data))
+    for path in sorted(list_records(local).keys() - records):
+        local.delete(path)

@@ -1,16 +1,16 @@
 """Copies a dataset between places: the missing files in parallel, and then the manifest."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tokenreel.errors import DataError, MismatchError, NotFoundError
-from tokenreel.store.manifest import File, Manifest
+from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.records import check_name_of, encode_check, encode_record, record_name
-from tokenreel.store.remote.places import RECORD_OR_CHECK, Place, checked_blocks, head_of
+from tokenreel.store.remote.places import Place, checked_blocks, head_of, list_records
 from tokenreel.store.writer import is_own
+from tokenreel.threads import on_threads
 
 THREADS = 8
 
@@ -29,12 +29,17 @@ def copy_dataset(
     force: bool = False,
     threads: int = THREADS,
     wanted: Callable[[File], bool] = lambda file: True,
+    present: dict[str, int] | None = None,
 ) -> Copied:
-    """Readers of `target` see its old state or the new one. Run it again to carry on."""
+    """Readers of `target` see its old state or the new one. Run it again to carry on.
+
+    `present` remembers the sizes of the target's files from one call to the next, so that it is
+    listed only by the first, and by the one that completes it.
+    """
     if not (head := head_of(source)):
         raise NotFoundError(f"{source} is not a dataset: it has no manifest. Check the path.")
     manifest = _self_contained(head.manifest)
-    stale = sorted(filter(RECORD_OR_CHECK.fullmatch, target.list("manifest")))
+    stale = sorted(list_records(target))
     try:
         there = head_of(target)
     except DataError:
@@ -52,27 +57,34 @@ def copy_dataset(
                 "replace it."
             )
 
-    present = target.list()
+    present = {} if present is None else present
+    if not present or manifest.status == "complete":
+        found = target.list()
+        present.clear()
+        present |= {path: listed.size for path, listed in found.items()}
     missing = {
         file.path: file
         for file in filter(wanted, head.manifest.files())
-        if force or file.path not in present or present[file.path].size != file.size
+        if force or present.get(file.path) != file.size
     }
-    _each(
-        lambda f: target.write(f.path, checked_blocks(source, f), f.size), missing.values(), threads
-    )
+
+    def copy(file: File) -> None:
+        target.write(file.path, lambda: checked_blocks(source, file), file.size)
+        present[file.path] = file.size
+
+    on_threads(copy, list(missing.values()), threads)
     if old != manifest:
         number = int(stale[-1].removeprefix("manifest/")[:10]) + 1 if stale else 0
         record = encode_record(manifest)
         if not target.create(record_name(number), record):
             raise MismatchError(f"something else wrote to {target} meanwhile. Run this again.")
         check = encode_check(record)
-        target.write(check_name_of(record_name(number)), [check], len(check))
+        target.write(check_name_of(record_name(number)), lambda: [check], len(check))
         for path in stale:  # oldest first, as readers expect
             target.delete(path)
     if manifest.status == "complete":  # until then, a builder's workers may be adding files
         listed = {file.path for file in manifest.files()}
-        _each(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
+        on_threads(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
     return Copied(len(missing), sum(file.size for file in missing.values()))
 
 
@@ -99,28 +111,8 @@ def _progress(manifest: Manifest) -> tuple[int, int, bool]:
 
 def _self_contained(manifest: Manifest) -> Manifest:
     """A copy holds the tokens that an imported dataset only points to."""
-    sources = {
-        name: replace(
-            source,
-            splits={
-                split: tuple(
-                    replace(
-                        s, files={kind: replace(f, outside=None) for kind, f in s.files.items()}
-                    )
-                    for s in shards
-                )
-                for split, shards in source.splits.items()
-            },
-        )
-        for name, source in manifest.sources.items()
-    }
-    return replace(manifest, sources=sources) if manifest.imported else manifest
 
+    def inside(shard: Shard) -> Shard:
+        return replace(shard, files={k: replace(f, outside=None) for k, f in shard.files.items()})
 
-def _each(work: Callable[..., None], items: Iterable[object], threads: int) -> None:
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for _ in pool.map(work, items):
-            pass
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return manifest.with_shards(inside) if manifest.imported else manifest

@@ -9,6 +9,7 @@ from tokenreel.arrays import Ints, by_shard
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.array import TokenArray
 from tokenreel.store.origins import Wanted, matches, origins_at
+from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.tokenizer import load_tokenizer
 from tokenreel.values import Value
@@ -35,11 +36,15 @@ class Decoder(NamedTuple):
 def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Document]:
     starts, stops = array.document_spans(numbers)
     lengths, found = np.subtract(stops, starts).tolist(), {}
-    for shard, where, local in by_shard(array.document_starts, numbers):
+
+    def describe(place: tuple[int, Ints, Ints]) -> None:
+        shard, where, local = place
         files = array.shards[shard]
         origins = origins_at(files.open_origins(), files.line_offset, local.tolist())
         for i, origin in zip(where.tolist(), origins, strict=True):
             found[i] = Document(source, int(numbers[i]), lengths[i], *origin)
+
+    in_flight(describe, list(by_shard(array.document_starts, numbers)))
     return [found[i] for i in range(len(numbers))]
 
 

@@ -9,6 +9,7 @@ from tokenreel.store.manifest import Count
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.documents import Document, decoder, describe_documents
 from tokenreel.stream.read.outline import filled, outline, pieces_of
+from tokenreel.stream.read.traffic import worth_caching
 from tokenreel.stream.select.rows import rows_at
 from tokenreel.stream.select.share import Share, WorldSize, rank_of
 from tokenreel.stream.select.steps import Selection, positions_of
@@ -81,7 +82,8 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     count = max(int(firsts.searchsorted(_MOST_PIECES, "right")) - 1, 1)
     piece_sources = np.repeat(rows.sources[:count], np.diff(firsts[: count + 1]))
     documents = _described(bound, piece_sources, pieces.documents)
-    bound.array.announce(rows.spans.starts, rows.spans.lengths)
+    if not bound.array.distant or worth_caching(bound, steps, Share()):
+        bound.array.announce(rows.spans.starts, rows.spans.lengths)
     tokens = bound.array.read(rows.spans.starts, rows.spans.lengths)
     block = filled(outline(bound, seed, selection), tokens.copy(), bound.settings)
     loss_tokens = block.loss_tokens().tolist()

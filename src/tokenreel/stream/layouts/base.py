@@ -63,6 +63,15 @@ class Layout(abc.ABC):
         """The width of each of some batches, given the longest input in each."""
         return np.full_like(longest, settings.seq_len)
 
+    @property
+    def spans_a_row(self) -> float:
+        """About how many places in the tokens a row is read from."""
+        if self.full_rows or self.single_documents:
+            return 1
+        array = self._array  # a document has a piece for each width of it, and then the rest
+        pieces = max(array.documents, array.documents / 2 + array.tokens / self._settings.width)
+        return pieces / max(self.rows, 1)
+
     @abc.abstractmethod
     def cut(self, first_shards: Ints, ids: Ints) -> Spans:
         """Where the tokens of some rows are. Each id counts from its source's first shard."""

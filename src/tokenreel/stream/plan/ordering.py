@@ -12,7 +12,7 @@ from tokenreel.order.blend import Blend, Mix
 from tokenreel.order.epochs import Epochs
 from tokenreel.order.keys import Keys, derive, root_key
 from tokenreel.order.mixture import MAX_POSITION, Mixture
-from tokenreel.order.shuffles import SHUFFLES
+from tokenreel.order.shuffles import SHUFFLES, Blocks
 from tokenreel.order.timeline import Cursor, Resize, Timeline
 from tokenreel.stream.plan.plan import Phase, Plan
 from tokenreel.stream.settings import MAX_LEAVING, Settings
@@ -34,6 +34,7 @@ class Ordering:
         self._totals = np.maximum([pin.rows for pin in plan.pins], 1)  # (sources,)
         self.sizes = subset_sizes(self._totals.tolist(), settings.max_rows)  # (sources,)
         self._shuffle = SHUFFLES[settings.shuffle or "none"]
+        self._blocks = Blocks(settings.block_rows, settings.mix_blocks)
         mixes = _mixes(plan.phases, self.sizes)
         self.blend = _blend(mixes, _most_passes(plan), settings.on_exhausted == "stop")
         self.timeline = make_timeline(settings, plan.phases, self._epochs(mixes), self.blend.end)
@@ -64,7 +65,7 @@ class Ordering:
         sources, draws = self.blend.draw(positions)
         passes, lows, sizes, places = self.blend.passes.find(sources, draws)
         keys = self._pass_keys(seed, sources, passes, lows)
-        ids = lows + self._shuffle.row_at(places, sizes, keys, settings.block_rows)
+        ids = lows + self._shuffle.row_at(places, sizes, keys, self._blocks)
         if settings.max_rows:  # the subset is spread evenly through each source
             ids = (ids.astype(object) * self._totals[sources] // sizes).astype(np.int64)
         return sources, ids
@@ -152,7 +153,7 @@ class Ordering:
             firsts, passes, lows, sizes = np.array(some).T
             sources = np.full_like(firsts, source)
             keys = self._pass_keys(seed, sources, passes, lows)
-            places = self._shuffle.place_of(kept - lows, sizes, keys, self.plan.settings.block_rows)
+            places = self._shuffle.place_of(kept - lows, sizes, keys, self._blocks)
             yield from self.blend.positions(sources, firsts + places).tolist()
 
     def _pass_keys(self, seed: int, sources: Ints, passes: Ints, lows: Ints) -> Keys:

@@ -63,6 +63,10 @@ def check_settings(settings: Settings) -> None:
         settings.bucket_steps * max(batch_sizes(settings)) <= MAX_BATCH_ROWS,
         f"bucket_steps times global_batch_size can be at most {MAX_BATCH_ROWS:,} rows.",
     )
+    require(
+        settings.mix_blocks == 1 or settings.shuffle == "block",
+        "`mix_blocks` mixes permuted blocks, so it needs shuffle='block'.",
+    )
     listed.check_settings(settings)
     following.check_settings(settings)
 

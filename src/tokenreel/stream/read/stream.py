@@ -14,6 +14,7 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import ROW_BYTES, RowBlock
 from tokenreel.stream.read.outline import filled, outline
 from tokenreel.stream.read.readahead import ReadAhead, Unread
+from tokenreel.stream.read.traffic import worth_caching
 from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
 from tokenreel.stream.select.steps import Draw, Selection
 from tokenreel.stream.settings import MAX_BATCH_ROWS
@@ -48,9 +49,10 @@ class Request(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    """The next step is not built yet. Ask again after a pause."""
+    """The next step is not to be had yet. Ask again after a pause."""
 
     reason: str
+    working: bool = False  # it is being worked for, and asking elsewhere would not help
 
 
 def stream(binder: Binder, request: Request, portions: Portions) -> Iterator[RowBlock | Waiting]:
@@ -86,7 +88,9 @@ def read_steps(
     """No block crosses a skip or a change of batch size."""
     unread = _unread(bound, seed, steps, share, portions)
     fill = functools.partial(filled, settings=bound.settings)
-    return itertools.starmap(fill, ReadAhead(bound.array, unread))
+    return itertools.starmap(
+        fill, ReadAhead(bound.array, unread, worth_caching(bound, steps, share))
+    )
 
 
 def largest_step_bytes(binder: Binder, request: Request) -> int:

@@ -1,0 +1,143 @@
+"""What a run asks of a bucket: its rows by range, or its shards into a cache, whichever is less."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenreel.arrays import ceil_div
+from tokenreel.store.checksums import BLOCK, checksums_size
+from tokenreel.store.remote.cache import PIECE, Cache
+from tokenreel.store.shard import END
+from tokenreel.stream.bound import BoundPlan
+from tokenreel.stream.plan.pins import Pinned
+from tokenreel.stream.select.share import Share
+from tokenreel.values import Value
+from tokenreel.wording import size
+
+_REQUEST_BYTES = 2**19  # a request takes about as long as fetching this many
+_USABLE = 0.5  # of the cache; the rest is for fetching ahead, and for ranks that lag
+
+
+class Traffic(Value, frozen=True):
+    """About what one cache fetches from a bucket for a run."""
+
+    cached: bool  # shards go through the cache; otherwise rows are read by range
+    requests: int
+    bytes: int
+
+    @property
+    def cost(self) -> int:
+        return self.bytes + self.requests * _REQUEST_BYTES
+
+
+class _Source(NamedTuple):
+    """One source's tokens, in bytes."""
+
+    total: int
+    piece: int  # fetched at once
+    in_use: int  # what the order is reading from at any time
+    waste: float  # fetched for each byte that is used, if all in use stays cached
+
+
+def bucket_cache(bound: BoundPlan) -> Cache | None:
+    """The cache that the run's data is read through, if any is in a bucket."""
+    return next((s.elsewhere.cache for s in bound.snapshots.values() if s.elsewhere), None)
+
+
+def worth_caching(bound: BoundPlan, steps: range, share: Share) -> bool:
+    """Whether a rank that reads these steps should have the shards of a bucket cached."""
+    if not steps or not (cache := bucket_cache(bound)):
+        return False
+    rows = len(steps) * bound.ordering.timeline.batch_size(steps.start)
+    return traffic(bound, cache, rows, 1 if cache.for_all_ranks else 1 / share.world_size).cached
+
+
+def traffic(bound: BoundPlan, cache: Cache, rows: int, part: float = 1) -> Traffic:
+    """For this many rows of the run, of which the cache's readers take a `part`."""
+    through_cache = _through_cache(bound, cache.limit, rows)
+    if _is_unchecked(bound):
+        return through_cache
+    return min(through_cache, _by_range(bound, cache, rows * part), key=lambda way: way.cost)
+
+
+def warning(bound: BoundPlan) -> str:
+    """What a user should know of data that has no checksums, if the run has any."""
+    advice = next((s.advice for s in bound.snapshots.values() if s.unchecked), "")
+    cache = bucket_cache(bound)
+    if not advice or not cache or _stays_cached(_sources(bound), cache.limit):
+        return advice
+    return (
+        f"{advice} Until then it cannot be read by range, and through a cache of "
+        f"{size(cache.limit)}, this order will fetch the same shards again and again."
+    )
+
+
+def _by_range(bound: BoundPlan, cache: Cache, rows: float) -> Traffic:
+    array = bound.array
+    spans = rows * bound.layout.spans_a_row
+    lookups = spans if bound.settings.document_mask and bound.layout.full_rows else 0
+    requests = spans
+    fetched = rows * _row_bytes(bound) + spans * BLOCK  # a span's first and last blocks come whole
+    for whole, reads, each in (
+        (array.documents * END.itemsize, lookups, 2 * BLOCK),
+        (checksums_size(array.tokens * array.dtype.itemsize), spans, 0),
+    ):
+        if cache.keeps_all(whole):
+            files = min(reads, len(array.shards))
+            requests += files
+            fetched += whole * files / max(len(array.shards), 1)
+        else:
+            requests += reads
+            fetched += reads * each
+    return Traffic(False, round(requests), round(fetched))
+
+
+def _through_cache(bound: BoundPlan, limit: int, rows: int) -> Traffic:
+    if not (sources := _sources(bound)):
+        return Traffic(True, 0, 0)
+    total = sum(source.total for source in sources)
+    piece = sum(source.piece * source.total for source in sources) / total
+    fetched = rows * bound.layout.spans_a_row * piece  # if nothing stays
+    if _stays_cached(sources, limit):
+        waste = sum(source.waste * source.total for source in sources) / total
+        in_use = sum(source.in_use for source in sources)
+        fetched = min(max(in_use, rows * _row_bytes(bound) * waste), fetched)
+        fetched = min(fetched, total if total <= limit else math.inf)
+    checksum_files = min(fetched / piece, len(bound.array.shards))
+    return Traffic(True, math.ceil(fetched / piece + checksum_files), round(fetched))
+
+
+def _stays_cached(sources: list[_Source], limit: int) -> bool:
+    all_fit = sum(source.total for source in sources) <= limit
+    return all_fit or sum(source.in_use for source in sources) <= limit * _USABLE
+
+
+def _sources(bound: BoundPlan) -> list[_Source]:
+    return [_source(bound, source) for source in bound.sources if source.array.shards]
+
+
+def _source(bound: BoundPlan, source: Pinned) -> _Source:
+    settings = bound.settings
+    shards = np.diff(source.array.token_starts) * source.array.dtype.itemsize
+    total = int(shards.sum())
+    pieces = len(shards) if _is_unchecked(bound) else int(ceil_div(shards, PIECE).sum())
+    piece = total // pieces
+    if settings.shuffle == "full" or settings.row_ids or settings.max_rows:
+        return _Source(total, piece, total, 1)
+    # Rows with neighbouring ids are neighbours in their shard, or else anywhere in it.
+    margin = piece if source.layout.spans_a_row == 1 else int(shards.max())
+    block = settings.block_rows * _row_bytes(bound)
+    if settings.shuffle == "block":
+        in_use = min(settings.mix_blocks * (block + margin), total)
+        return _Source(total, piece, round(in_use), (block + margin) / block)
+    window = block if settings.shuffle == "window" else 0
+    return _Source(total, piece, round(min(window + margin, total)), 1)
+
+
+def _row_bytes(bound: BoundPlan) -> float:
+    return bound.array.tokens * bound.array.dtype.itemsize / max(bound.layout.rows, 1)
+
+
+def _is_unchecked(bound: BoundPlan) -> bool:
+    return any(snapshot.unchecked for snapshot in bound.snapshots.values())
