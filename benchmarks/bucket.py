@@ -1,4 +1,8 @@
-"""Training straight from an S3 server that is 50 ms away. It needs SeaweedFS's `weed`."""
+"""Training straight from an S3 server that is 50 ms away. It needs MinIO.
+
+MinIO reads a whole megabyte for each range, on the same cores. So most contenders have their ranges
+answered by slow_link.py, and only their listings by MinIO.
+"""
 
 import contextlib
 import itertools
@@ -14,8 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import QUIET, TOKENREEL, Bench, serving, show
-from tests.buckets import s3_server
-from tests.support import TEST_ACCOUNT, Process
+from tests.support import TEST_ACCOUNT, Process, free_port, wait_until
 
 _DELAY = 0.05  # seconds
 _SHARDS = 80
@@ -35,27 +38,33 @@ with Loader(**json.loads(sys.argv[1]), max_steps={_ROWS // _RUN["global_batch_si
 print(times[0], times[-1])
 """
 _CONTENDERS = {
-    "no server": {},
+    "a loader alone": {},
     "through a server": {"served": True},
     "with document_mask": {"document_mask": True},
-    "block, 3 of 256 rows mixed": {"shuffle": "block", "block_rows": 256, "mix_blocks": 3},
+    "3 blocks of 256 rows, mixed": {"shuffle": "block", "block_rows": 256, "mix_blocks": 3},
+    "a loader alone, from MinIO": {"minio": True},
 }
 
 
 def bench_bucket(bench: Bench) -> None:
-    if not shutil.which("weed"):
-        print("\nThe section `bucket` is left out: it needs SeaweedFS's weed.")
+    if not shutil.which("minio"):
+        print("\nThe section `bucket` is left out: it needs minio (conda-forge's minio-server).")
         return
     before = dict(os.environ)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(TEST_ACCOUNT)
-    with _bucket(bench.scratch / "bucket") as counts:
-        seeds = itertools.count()
-        rounds = [
-            {name: _measure(counts, seed=next(seeds), **how) for name, how in _CONTENDERS.items()}
-            for _ in range(min(bench.rounds, 3))
-        ]
+    folder = bench.scratch / "bucket"
+    folder.mkdir()
+    seeds = itertools.count()
+    rounds: list[dict[str, dict[str, float]]] = [{} for _ in range(min(bench.rounds, 3))]
+    with _minio(folder / "minio") as port:
+        _push(folder)
+        for found, (name, how) in itertools.product(rounds, _CONTENDERS.items()):
+            settings = {key: value for key, value in how.items() if key != "minio"}
+            with _link(port, "" if how.get("minio") else folder / "files") as counts:
+                found[name] = _measure(counts, seed=next(seeds), **settings)
+    shutil.rmtree(folder)
     os.environ.clear()
     os.environ.update(before)
     for unit in ("rows/s", "ms to a first batch", "bytes for 100 used", "requests for 100 rows"):
@@ -63,34 +72,51 @@ def bench_bucket(bench: Bench) -> None:
         show(f"From a bucket, {unit}", unit, results)
 
 
-@contextlib.contextmanager
-def _bucket(folder: Path) -> Iterator[Callable[[], tuple[int, ...]]]:
-    """Gives a function that counts the requests and the bytes so far."""
-    (folder / "s3").mkdir(parents=True)
+def _push(folder: Path) -> None:
+    """To the bucket, and to a folder that is laid out like it."""
     files = [folder / f"{number}.bin" for number in range(_SHARDS)]
     for number, file in enumerate(files):  # id 0 ends a document, so they have 1,000 tokens
         np.random.default_rng(number).integers(0, 1000, _SHARD_TOKENS, dtype="<u4").tofile(file)
     flags = "--format=nanogpt", "--dtype=uint32", "--eos=0", "--out", folder / "large"
     subprocess.run([*TOKENREEL, "import", *files, *flags], check=True, **QUIET)
-    with s3_server("seaweedfs", folder / "s3") as s3:
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{s3.upstream}"
-        subprocess.run([*TOKENREEL, "push", folder / "large", _URL], check=True, **QUIET)
-        command = (
-            sys.executable,
-            "-P",
-            Path(__file__).with_name("slow_link.py"),
-            s3.upstream,
-            _DELAY,
-        )
-        with Process(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as link:
-            os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{int(link.stdout.readline())}"
+    for target in (_URL, folder / "files" / _URL.removeprefix("s3://")):
+        subprocess.run([*TOKENREEL, "push", folder / "large", target], check=True, **QUIET)
 
-            def counts() -> tuple[int, ...]:
-                print(file=link.stdin, flush=True)
-                return tuple(map(int, link.stdout.readline().split()))
 
-            yield counts
-    shutil.rmtree(folder)
+@contextlib.contextmanager
+def _link(port: int, files: Path | str) -> Iterator[Callable[[], tuple[int, ...]]]:
+    """Gives a function that counts the requests and the bytes so far."""
+    command = sys.executable, "-P", Path(__file__).with_name("slow_link.py"), port, _DELAY, files
+    with Process(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as link:
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{int(link.stdout.readline())}"
+
+        def counts() -> tuple[int, ...]:
+            print(file=link.stdin, flush=True)
+            return tuple(map(int, link.stdout.readline().split()))
+
+        yield counts
+
+
+@contextlib.contextmanager
+def _minio(folder: Path) -> Iterator[int]:
+    """Gives its port, once the environment names it and it has the bucket."""
+    import boto3
+
+    port = free_port()
+    secret = "benchmark"
+    own = {"ROOT_USER": "test", "ROOT_PASSWORD": secret, "UPDATE": "off", "BROWSER": "off"}
+    env = os.environ | {f"MINIO_{name}": value for name, value in own.items()}
+    os.environ.update(AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}", AWS_SECRET_ACCESS_KEY=secret)
+    flags = f"--address=127.0.0.1:{port}", f"--certs-dir={folder.parent / 'certs'}"
+
+    def created() -> object:
+        with contextlib.suppress(Exception):
+            return boto3.Session().client("s3").create_bucket(Bucket="data")
+        return None
+
+    with Process("minio", "server", folder, *flags, env=env, **QUIET):
+        wait_until(created)
+        yield port
 
 
 def _measure(
@@ -103,12 +129,11 @@ def _measure(
             server = stack.enter_context(serving(_URL, "--cache", cache, f"--cache-size={_CACHE}"))
             where = {"dataset": "large", "server": server.address}
         env = os.environ | {"TOKENREEL_CACHE": cache, "TOKENREEL_CACHE_SIZE": str(_CACHE)}
-        before = counts()
         command = sys.executable, "-c", _READER, json.dumps(where | _RUN | settings)
         first, last = map(
             float, subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).split()
         )
-        requests, size = np.subtract(counts(), before)
+        requests, size = counts()
     return {
         "rows/s": _ROWS / (last - first),
         "ms to a first batch": first * 1e3,

@@ -1,14 +1,30 @@
-"""slow_link.py PORT DELAY: a proxy to a port on loopback that holds each request back.
+"""slow_link.py PORT DELAY [FOLDER]: a proxy to a port on loopback that holds each request back.
 
-It prints its own port. For each line of its input, it prints the requests and the bytes of replies
-so far.
+With FOLDER, it answers range requests itself, from the files there. That stands for a store whose
+work is not done on the reader's cores. It prints its own port, and then for each line of its input,
+the requests and the bytes of replies so far.
 """
 
 import asyncio
+import os
+import re
 import sys
 
-upstream, delay = int(sys.argv[1]), float(sys.argv[2])
+upstream, delay, folder = int(sys.argv[1]), float(sys.argv[2]), "".join(sys.argv[3:])
 counts = {"requests": 0, "bytes": 0}
+_RANGE = re.compile(rb"GET (\S+) .*\r\nrange: bytes=(\d+)-(\d+)", re.DOTALL)
+_HEAD = (
+    b"HTTP/1.1 206 Partial Content\r\nContent-Length: %d\r\nContent-Range: bytes %d-%d/%d\r\n"
+    b'ETag: "1"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n\r\n'
+)
+
+
+def answer(near: asyncio.StreamWriter, path: str, first: int, last: int) -> None:
+    with open(folder + path, "rb", buffering=0) as file:
+        data = os.pread(file.fileno(), last + 1 - first, first)
+        reply = _HEAD % (len(data), first, last, os.fstat(file.fileno()).st_size) + data
+    counts["bytes"] += len(reply)
+    near.write(reply)
 
 
 class Far(asyncio.Protocol):
@@ -29,7 +45,12 @@ async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
     try:
         while data := await reader.read(2**16):
             counts["requests"] += data.startswith((b"GET ", b"HEAD "))
-            loop.call_later(delay, far.write, data)
+            if folder and (asked := _RANGE.match(data)):
+                loop.call_later(
+                    delay, answer, writer, asked[1].decode(), int(asked[2]), int(asked[3])
+                )
+            else:
+                loop.call_later(delay, far.write, data)
     except ConnectionError:
         pass
     loop.call_later(delay, far.close)

@@ -100,6 +100,7 @@ class Embedded:
     def _patiently(self, call: Callable[[], T]) -> T:
         """On another thread, so that this one can give up on a read that hangs."""
         deadline = time.monotonic() + self._timeout
+        attempt = 0
         while True:
             future = in_background(lambda: watch.on_behalf_of(self.dataset, call))
             while not concurrent.futures.wait([future], _LOOK_SECONDS).done:
@@ -109,8 +110,10 @@ class Embedded:
                     raise UnavailableError(f"{stuck[0]}. Check that disk, or raise `timeout`.")
             try:
                 return future.result()
-            except Outage:
+            except Outage as outage:
                 if time.monotonic() > deadline:
                     raise
-                self._warn(f"cannot reach {self.dataset}, and trying for {self._timeout:g} s")
+                if not attempt:
+                    self._warn(f"trying for up to {self._timeout:g} s: {outage}")
+                attempt += 1
                 time.sleep(POLL_SECONDS)

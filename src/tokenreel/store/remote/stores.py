@@ -158,4 +158,4 @@ def _meaning(what: str, error: Exception, denied: bool) -> TokenreelError:
     message = f"cannot reach {what}: {said[:300]}. {_CHECK}"
     if status >= 500 or status in (408, 429) or re.search("RequestTimeout|(?i:body)", said):
         return Faltering(message)
-    return UnavailableError(message) if status or "redirect" in said else Outage(message)
+    return Outage(message) if "HTTP error" in said else UnavailableError(message)

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,11 @@ from tokenreel.arrays import Ints
 from tokenreel.store.array import TokenArray
 from tokenreel.store.ranges.inflight import disk_activity
 from tokenreel.stream.read.block import RowBlock
+from tokenreel.threads import in_background
 
 _PATIENCE = 64  # blocks that need no disk, after which the data counts as warm
-_AHEAD_IN_BUCKET = 8  # blocks
+_AHEAD_OF_CACHE = 8  # blocks
+_HUNGRY_BYTES = 2**22  # only a fast reader asks for more than this in a block of several steps
 
 
 class Unread(NamedTuple):
@@ -28,39 +31,47 @@ class Unread(NamedTuple):
 class ReadAhead:
     """Reads the tokens of one block after another, having announced them all at once.
 
-    A disk is told of one block at a time, which keeps it busy. A cache of a bucket is told of
-    several, if it is `caching`. Otherwise rows are asked for by range, and that takes no warning.
+    A disk is told of one block at a time, which keeps it busy. A bucket's cache is told of several,
+    if it is `caching`. Otherwise rows come by range, and a fast reader's blocks overlap.
     """
 
     def __init__(self, array: TokenArray, wanted: Iterator[Unread], caching: bool) -> None:
-        self._caching = caching
         self._array = array
         self._wanted = wanted
+        self._caching = caching
         self._coming: deque[Unread] = deque()
         self._cold_for = 1  # the first block is small, and announcing it shows if it is on disk
+        self._overlapping = False
+        self._early: Future[NDArray[Any]] | None = None  # the tokens of the first that is coming
 
     def __iter__(self) -> Iterator[tuple[RowBlock, NDArray[Any]]]:
-        ahead = _AHEAD_IN_BUCKET if self._caching else 0
         for done in itertools.count():
             # Finding later rows must not delay the first batch, so the view opens gradually.
-            missing = 1 + min(4 * done, ahead) - len(self._coming)
-            self._coming += itertools.islice(self._wanted, missing)
+            ahead = min(4 * done, _AHEAD_OF_CACHE) if self._caching else int(self._overlapping)
+            self._coming += itertools.islice(self._wanted, 1 + ahead - len(self._coming))
             if not self._coming:
                 return
-            yield self._read_next()
+            yield self._from_bucket() if self._array.distant else self._from_disk()
 
-    @property
-    def _hinting(self) -> bool:
+    def _from_disk(self) -> tuple[RowBlock, NDArray[Any]]:
         """Files that are not mapped take no hints: their reads are in flight together."""
-        return self._cold_for > 0 and self._array.mapped and not self._array.distant
-
-    def _read_next(self) -> tuple[RowBlock, NDArray[Any]]:
         before = disk_activity()
-        # A bucket's are announced again each time, since a cache takes only what it has room for.
-        if self._caching or self._hinting:
+        block, starts, lengths = self._coming.popleft()
+        if self._cold_for > 0 and self._array.mapped:
+            self._array.announce(starts, lengths)
+        ids = self._array.read(starts, lengths)
+        self._cold_for = _PATIENCE if disk_activity() != before else self._cold_for - 1
+        return block, ids
+
+    def _from_bucket(self) -> tuple[RowBlock, NDArray[Any]]:
+        if self._caching:  # all again each time, since a cache takes only what it has room for
             spans = [(unread.starts, unread.lengths) for unread in self._coming]
             self._array.announce(*np.concatenate(spans, axis=1))
         block, starts, lengths = self._coming.popleft()
-        ids = self._array.read(starts, lengths)
-        self._cold_for = _PATIENCE if disk_activity() != before else self._cold_for - 1
+        early, self._early = self._early, None
+        if self._overlapping and self._coming:
+            self._early = in_background(self._array.read, *self._coming[0][1:])
+        ids = early.result() if early else self._array.read(starts, lengths)
+        hungry = len(block.steps.rows) > 1 and ids.nbytes > _HUNGRY_BYTES
+        self._overlapping = hungry and not self._caching
         return block, ids
