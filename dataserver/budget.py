@@ -9,22 +9,23 @@ from collections.abc import Iterator
 class Budget:
     """Bytes, given out in the order asked for. More than all of them is given to one alone.
 
-    With a `lease`, bytes come back after that many seconds, even from a stream that is stuck.
     Use it from the event loop alone.
     """
 
-    def __init__(self, size: int, lease: float | None = None) -> None:
+    def __init__(self, size: int) -> None:
         self._size = size
-        self._lease = lease
         self._used = 0
         self._held: dict[asyncio.Future[None], tuple[int, asyncio.TimerHandle | None]] = {}
-        self._queue: deque[tuple[asyncio.Future[None], int]] = deque()
+        self._queue: deque[tuple[asyncio.Future[None], int, float | None]] = deque()
 
     @contextlib.contextmanager
-    def asking(self, size: int) -> Iterator[asyncio.Future[None]]:
-        """Gives a future that is done once the bytes are granted. They are held until the end."""
+    def asking(self, size: int, lease: float | None = None) -> Iterator[asyncio.Future[None]]:
+        """Gives a future that is done once the bytes are granted. They are held until the end.
+
+        With a `lease`, they come back after that many seconds, even from a stream that is stuck.
+        """
         granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue.append((granted, size))
+        self._queue.append((granted, size, lease))
         self._grant()
         try:
             yield granted
@@ -41,13 +42,13 @@ class Budget:
 
     def _grant(self) -> None:
         while self._queue:
-            granted, size = self._queue[0]
+            granted, size, lease = self._queue[0]
             if not granted.cancelled():
                 if self._used and self._used + size > self._size:
                     return
                 timer = None
-                if self._lease:
-                    timer = granted.get_loop().call_later(self._lease, self._take_back, granted)
+                if lease:
+                    timer = granted.get_loop().call_later(lease, self._take_back, granted)
                 self._held[granted] = size, timer
                 self._used += size
                 granted.set_result(None)

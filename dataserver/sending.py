@@ -30,8 +30,10 @@ _ALL_UNASKED_BYTES = 2**27
 _LEAST_UNASKED_BYTES = 2**16
 # Each of these bytes is in memory up to three times. Large steps wait apart from the others.
 _SMALL_BUDGET = 2**26
-_SMALL_LEASE_SECONDS = 5
 _LARGE_BUDGET = 2**28
+# A client that has stopped reading gives its bytes back to a budget, unless there are very many.
+_LEASE_SECONDS = 5
+_MOST_LEASED_BYTES = 2**26
 _REMINDER_SECONDS = 2.5
 _NO_MEMORY = Waiting(
     "the server's memory for large steps is taken by other streams. Add replicas or workers, or "
@@ -49,7 +51,7 @@ class Resources:
         self.binder = binder
         self.work = work
         self.streams = streams
-        self.small = Budget(_SMALL_BUDGET, _SMALL_LEASE_SECONDS)
+        self.small = Budget(_SMALL_BUDGET)
         self.large = Budget(_LARGE_BUDGET)
         # What each dataset may be reading at once, so that one which hangs leaves room for others.
         self.reading = collections.defaultdict[str, Budget](lambda: Budget(_SMALL_BUDGET // 2))
@@ -122,9 +124,10 @@ class Sender:
         """Wait for room, and read. The room for its message is left with `holding`."""
         resources = self._resources
         dataset = self._request.dataset
+        lease = _LEASE_SECONDS if size <= _MOST_LEASED_BYTES else None
         with contextlib.ExitStack() as reading:
             if size > _MOST_BYTES:
-                granted = holding.enter_context(resources.large.asking(size))
+                granted = holding.enter_context(resources.large.asking(size, lease))
                 while not granted.done():
                     await asyncio.wait([granted], timeout=_REMINDER_SECONDS)
                     if not granted.done():
@@ -132,7 +135,7 @@ class Sender:
             else:
                 turn = reading.enter_context(resources.reading[dataset].asking(size))
                 await until_done(turn, dataset, self._say_working)
-                await holding.enter_context(resources.small.asking(size))
+                await holding.enter_context(resources.small.asking(size, lease))
             return await resources.work.run(dataset, self._next, self._say_working, self._under_way)
 
     def _next(self) -> _Made:

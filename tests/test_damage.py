@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -50,6 +51,10 @@ class Object(NamedTuple):
     def suffix(self):
         return Path(self.key).suffix
 
+    @property
+    def stem(self):
+        return Path(self.key).stem
+
     def read_bytes(self):
         return self.s3.client.get_object(Bucket="data", Key=self.key)["Body"].read()
 
@@ -85,11 +90,10 @@ def damage(rng, originals):
     return {file: data}
 
 
-def results(where, options, number=1, explaining=True):
+def results(where, options, explaining=True):
     """Each step's inputs, and then an explanation. It pauses before all, and after each."""
     yield None
-    # With a full shuffle `block_rows` changes no row, but it makes a server bind the plan afresh.
-    more = {"block_rows": number, "prefetch_steps": 1, "epoch_end": "carry", "max_steps": STEPS}
+    more = {"prefetch_steps": 1, "epoch_end": "carry", "max_steps": STEPS}
     with Loader(**where, **options, **more, device="numpy", timeout=60) as loader:
         for batch in loader.forever():
             yield {key: value.tobytes() for key, value in batch.items()}
@@ -99,7 +103,7 @@ def results(where, options, number=1, explaining=True):
 
 def files_in(*folders):
     paths = (path for folder in folders for path in sorted(folder.rglob("*")))
-    return [p for p in paths if p.is_file() and p.name != "lock" and p.suffix != ".receipt"]
+    return [p for p in paths if p.is_file() and p.stat().st_size and p.suffix != ".receipt"]
 
 
 @pytest.mark.parametrize("faults", [120, long_form(10_000)])
@@ -125,32 +129,40 @@ def test_no_damage_changes_a_batch_or_kills_a_process(s3, tmp_path, monkeypatch,
 
     rng = random.Random(int(os.environ.get("SEED", 0)))
     outcomes = collections.defaultdict(collections.Counter)
-    with Service(
-        "serve", data.parent, "--http", "127.0.0.1:0", stderr=subprocess.DEVNULL
-    ) as server:
+    serve = functools.partial(Service, "serve", "--http=127.0.0.1:0", stderr=subprocess.DEVNULL)
+    with serve(data.parent) as server, serve(s3.top, "--cache", cache / "buckets") as on_bucket:
+        servers = {each.address: each for each in (server, on_bucket)}
         ways = {
             "embedded, mmap": ({"dataset": data}, local, 3),
             "embedded, pread": ({"dataset": data}, local, 3),
             "remote": ({"dataset": "data", "server": server.address}, local, 5),
             "bucket's cache": ({"dataset": f"{s3.top}/data"}, pieces, 3),
             "bucket's cache, from 0.1": ({"dataset": f"{s3.top}/old"}, copies, 1),
+            "server's cache": ({"dataset": "data", "server": on_bucket.address}, pieces, 1),
+            "server's cache, from 0.1": (
+                {"dataset": "old", "server": on_bucket.address},
+                copies,
+                1,
+            ),
             "bucket's objects": ({"dataset": f"{s3.top}/data"}, objects, 1),
         }
-        on_server = 0
-        for number in range(2, faults + 2):
+        counted = collections.Counter()
+        for number in range(faults):
             [way] = rng.choices(list(ways), [weight for *_, weight in ways.values()])
             where, files, _ = ways[way]
             run, moment = rng.randrange(len(RUNS)), rng.choice([0, 0, 1, 2])
             changes = damage(rng, {file: originals[file] for file in files})
             explaining = any(file.suffix in (".origins", ".json") for file in changes)
             in_process.clear()
+            for folder in (data, mirrors, mirrors.parent / "old"):  # so that servers open it afresh
+                os.utime(next(folder.glob("manifest/*.json")))
             with monkeypatch.context() as patch:
                 patch.setenv("TOKENREEL_READ_WITH", "pread" if "pread" in way else "auto")
                 if files is objects:
                     patch.setenv("TOKENREEL_CACHE_SIZE", "1kB")
                     patch.setenv("TOKENREEL_CACHE", str(tmp_path / "other cache"))
                 try:
-                    with contextlib.closing(results(where, RUNS[run], number, explaining)) as seen:
+                    with contextlib.closing(results(where, RUNS[run], explaining)) as seen:
                         for step, result in enumerate(seen):
                             assert result == expected[run][step], (number, way, list(changes))
                             if step == moment:
@@ -159,15 +171,17 @@ def test_no_damage_changes_a_batch_or_kills_a_process(s3, tmp_path, monkeypatch,
                     outcome = "mended" if in_process else "harmless"
                 except DataError as error:
                     assert "cache" not in way, (number, list(changes), error)  # noqa: PT017
+                    assert any(file.stem in str(error) for file in changes), error  # noqa: PT017
                     outcome = "refused"
-            if way == "remote":
-                before, on_server = on_server, metric(server.http, "tokenreel_mended_total")
-                outcome = "mended" if on_server > before else outcome
+            if address := where.get("server"):
+                before = counted[address]
+                counted[address] = metric(servers[address].http, "tokenreel_mended_total")
+                outcome = "mended" if counted[address] > before else outcome
             assert outcome != "refused" or all(file.suffix != ".index" for file in changes)
             outcomes[way][outcome] += 1
             for file in changes:
                 overwrite(file, originals[file])
-        assert server.poll() is None
+        assert server.poll() is on_bucket.poll() is None
     total = sum(outcomes.values(), collections.Counter())
     print(f"\n{faults:,} faults, none wrong: {dict(total)}")
     print(*(f"  {way}: {dict(counts)}" for way, counts in sorted(outcomes.items())), sep="\n")

@@ -11,6 +11,11 @@ _MOST_BYTES = 2**25
 # A block has a large fixed cost, at both ends.
 _LEAST_BLOCK_BYTES = 192 * 1024
 _MOST_BLOCK_BYTES = 2**23
+_STAGGER = 6  # sizes of the least block
+# Each of these is a part of what was lately taken, or a count of the largest blocks in that.
+_BLOCK_PART = 2
+_WIDENED_PART = 16
+_HUNGRY_BLOCKS = 32
 
 
 class Appetite:
@@ -27,7 +32,9 @@ class Appetite:
 
     def __init__(self, rank: int, prefetch_steps: int | None) -> None:
         # It differs by rank, or thousands in lockstep would all ask at the same step.
-        self._least_block_bytes = _LEAST_BLOCK_BYTES + _LEAST_BLOCK_BYTES * (rank % 6) // 6
+        self._least_block_bytes = (
+            _LEAST_BLOCK_BYTES + _LEAST_BLOCK_BYTES * (rank % _STAGGER) // _STAGGER
+        )
         self._fixed = prefetch_steps
         self._step_bytes = _LEAST_BLOCK_BYTES
         self._takes: deque[tuple[float, int]] = deque()  # each a time, and a number of steps
@@ -55,13 +62,14 @@ class Appetite:
         if self._fixed:
             return Portion(_MOST_BLOCK_BYTES, min(max(self._fixed // 4, 1), MOST_BLOCK_STEPS))
         most = min(self._steps_in(_MOST_BLOCK_BYTES), MOST_BLOCK_STEPS)
-        steps = min(max(self._recent // 2, self._steps_in(self._least_block_bytes)), most)
-        hungry = self._recent > 32 * most  # then one block is read while the last is on its way
+        steps = min(max(self._recent // _BLOCK_PART, self._steps_in(self._least_block_bytes)), most)
+        # Then one block is read while the last is on its way, unless that would wait unread.
+        hungry = self._recent > _HUNGRY_BLOCKS * most and self._step_bytes <= _MOST_BLOCK_BYTES
         return Portion(_MOST_BLOCK_BYTES, steps, under_way=2 if hungry else 1)
 
     def steps_to_make(self) -> int:
         """The most to widen at once."""
-        return max(self._recent // 16, 1)
+        return max(self._recent // _WIDENED_PART, 1)
 
     def _steps_in(self, size: int) -> int:
         return max(size // self._step_bytes, 1)

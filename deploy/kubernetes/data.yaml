@@ -26,7 +26,8 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9090}
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 2, timeoutSeconds: 3}
-          livenessProbe: {grpc: {port: 50051}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          # Not health: a hung volume or bucket would restart every replica, and mend none.
+          livenessProbe: {tcpSocket: {port: 50051}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           resources:
             requests: {cpu: "2", memory: 8Gi}
           securityContext:

@@ -1,5 +1,6 @@
 """What a rank is sent ahead, and what a server does when it is short of memory or files."""
 
+import contextlib
 import hashlib
 import json
 import resource
@@ -14,6 +15,7 @@ from tests.linked import linked_dataset, write_shard
 from tests.support import Service, marks, wait_until
 from tokenreel import Loader, UsageError
 from tokenreel.stream.plan.state import read_state
+from tokenreel.trainer.backends.client import Client
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.wire.channel import connect
@@ -66,7 +68,7 @@ def test_prefetch_steps_overrides_that(wide, address, steps):
         Loader(wide, **ONE_ROW, prefetch_steps=0)
 
 
-def test_only_the_first_rank_sends_a_large_plan(wide, address):
+def test_only_the_first_rank_sends_a_large_plan(wide, address, monkeypatch):
     loader = Loader(wide, **ONE_ROW, seed=5)
     loader.amend(quarantine=[("s0", number) for number in range(10_000)])
     plan = plan_message(read_state(loader.state_dict())[0])
@@ -86,6 +88,30 @@ def test_only_the_first_rank_sends_a_large_plan(wide, address):
         assert stub.ResolvePlan(pb.ResolvePlanRequest(dataset="wide", **named)).ByteSize() == 0
         [reply] = stub.PullBatches(iter([first]))
         assert list(reply.step_rows) == [1]
+    sizes, call = [], Client.call
+
+    def measured(client, rpc, timeout, **fields):
+        sizes.append(fields["plan"].ByteSize() if "plan" in fields else 0)
+        return call(client, rpc, timeout, **fields)
+
+    monkeypatch.setattr(Client, "call", measured)
+    Loader("wide", server=address, state=loader.state_dict(), rank=8, world_size=1024).close()
+    assert set(sizes) == {0}
+
+
+def test_clients_that_stop_reading_large_steps_do_not_hold_up_the_others(wide, address):
+    settings = {"seq_len": 2**16, "global_batch_size": 200, "sources": ["s0"], "device": "numpy"}
+    local = Loader(wide, **settings)
+    request = pb.StreamBatchesRequest(
+        dataset="wide", plan=plan_message(read_state(local.state_dict())[0])
+    )
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):  # as many steps of 50 MiB as the budget has room for
+            paused = DataServiceStub(stack.enter_context(connect(address))).StreamBatches(request)
+            stack.callback(paused.cancel)
+            next(reply for reply in paused if not reply.waiting)
+        with Loader("wide", server=address, **settings, max_steps=1, timeout=60) as loader:
+            assert marks(loader, 1) == marks(local, 1)
 
 
 @on_linux

@@ -32,11 +32,9 @@ def test_the_kubernetes_manifests_fit_the_schemas_the_command_line_and_each_othe
         )
         port = service["ports"][0]["port"]
         assert parsed["listen"] == f"0.0.0.0:{port}"
-        assert (
-            container["readinessProbe"]["grpc"]
-            == container["livenessProbe"]["grpc"]
-            == {"port": port}
-        )
+        live = container["livenessProbe"]
+        assert container["readinessProbe"]["grpc"] == {"port": port}
+        assert live["tcpSocket" if command == "serve" else "grpc"] == {"port": port}
         assert service["selector"] == pod["metadata"]["labels"]
         for volume in pod["spec"]["volumes"]:
             assert ("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]) in named

@@ -194,6 +194,34 @@ def test_a_program_ends_cleanly_with_requests_under_way(s3, large):
     ]
 
 
+def test_a_forked_child_is_refused_and_does_not_hang(s3, small):
+    script = f"""import os, tokenreel
+dataset = tokenreel.open_dataset({small[1]!r})
+if os.fork():
+    os.wait()
+else:
+    next(dataset.documents())"""
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
+    assert ended.returncode == 0
+    assert "UsageError: a bucket cannot be read after a fork" in ended.stderr
+
+
+def test_what_is_cached_is_served_while_the_bucket_hangs(s3, small, tmp_path):
+    local, url = small
+    options = SMALL | {"global_batch_size": 512, "timeout": 5}
+    with Service("serve", url, "--cache", tmp_path / "shared") as server:
+        assert plainly(Loader("data", server=server.address, **options))
+        wait_until(lambda: not list(tmp_path.glob("shared/files/*.part")))
+        back = threading.Event()
+        s3.fault = lambda method, path: back.wait(60) and None
+        time.sleep(2)  # so that the manifest is due for another look
+        seen = plainly(Loader("data", server=server.address, **options))
+        back.set()
+    assert seen == plainly(Loader(local, **options))
+
+
 @pytest.mark.parametrize("checksums", [True, False])
 def test_workers_share_a_cache_within_its_limit(s3, small, tmp_path, caplog, checksums):
     local = shutil.copytree(small[0], tmp_path / "data")
@@ -228,7 +256,7 @@ def test_a_damaged_cache_is_fetched_again_and_counted(s3, small, tmp_path, check
         copies = [*tmp_path.glob("shared/files/*-*"), *tmp_path.glob("shared/*/*/manifest/*.json")]
         for path in copies:
             path.write_bytes(bytes(byte ^ 1 for byte in path.read_bytes()))
-        assert plainly(Loader("data", server=server.address, **options, block_rows=1)) == expected
+        assert plainly(Loader("data", server=server.address, **options)) == expected
         mended = metric(server.http, 'tokenreel_mended_total{kind="cache"}')
     assert 20 < mended <= 2 * len(copies)  # a file's checksums are dropped with it
 

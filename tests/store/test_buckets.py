@@ -135,6 +135,9 @@ def test_a_copy_in_a_folder_is_updated_but_never_rolled_back_or_replaced(tmp_pat
     assert content(drive) == content(new)
     run("push", other, drive, "--force")
     assert content(drive) == content(other)
+    next(drive.glob("manifest/*.xxh3")).unlink()  # as a kill at the last moment leaves it
+    run("push", other, drive)
+    assert content(drive) == content(other)
 
 
 def test_a_build_is_restored_from_its_store_before_anything_is_tokenized(s3, tmp_path):

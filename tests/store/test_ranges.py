@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +51,18 @@ def test_any_spans_are_read_as_slices_of_the_files(linked, monkeypatch, way):
         assert (array.read(starts, lengths) == np.concatenate(expected)).all()
 
     check()
+
+
+@pytest.mark.skipif(not mappings.can_gather(), reason="needs Linux")
+def test_no_more_is_mapped_than_the_limit_and_the_rest_is_read_all_the_same(linked, monkeypatch):
+    expected = marks(Loader(linked, **RUN), 2)
+    monkeypatch.setenv("TOKENREEL_READ_WITH", "mmap")
+    monkeypatch.setattr(mappings, "MOST_MAPPED", 10 * mappings.LEAST_COUNTED)
+    mappings.mappings.clear()
+    for renew_seconds in (60, 0):
+        monkeypatch.setattr(mappings, "_RENEW_SECONDS", renew_seconds)
+        assert marks(Loader(linked, **RUN), 2) == expected
+        assert Path("/proc/self/maps").read_text().count(str(linked)) <= 10
 
 
 def test_an_unknown_way_to_read_is_refused(mix, monkeypatch):

@@ -21,6 +21,7 @@ from tests.support import (
     Process,
     Service,
     build,
+    free_port,
     make_texts,
     marks,
     metric,
@@ -79,7 +80,7 @@ def test_a_replica_with_a_hung_disk_is_left_and_named_and_serves_the_rest(
         Service("serve", root, **QUIET) as good,
         contextlib.ExitStack() as stack,
     ):
-        options = SMALL | {"server": [hung.address, good.address], "timeout": 60}
+        options = SMALL | {"server": [hung.address, good.address], "timeout": 20}
         loaders = [stack.enter_context(Loader("mix", **options)) for _ in range(80)]
         stack.enter_context(hanging(shard))
         with ThreadPoolExecutor(len(loaders)) as threads:
@@ -135,10 +136,10 @@ def test_a_loader_carries_on_from_the_replica_that_has_a_good_copy(root, mix, tm
 
 
 @contextlib.contextmanager
-def patched_server(root, patch, **options):
+def patched_server(root, patch, listen="127.0.0.1:0", **options):
     """A real server, after a line of Python. Gives its address."""
     script = f"import time; from tokenreel.cli import main; {patch}; main()"
-    command = sys.executable, "-c", script, "serve", root, "--listen", "127.0.0.1:0"
+    command = sys.executable, "-c", script, "serve", root, "--listen", listen
     with Process(*command, stdout=subprocess.PIPE, **QUIET, **options) as server:
         yield server.stdout.readline().split()[-1]
 
@@ -162,6 +163,30 @@ def test_a_replica_that_hangs_where_it_cannot_see_is_left_too(
     ):
         assert marks(loader.forever(), 5) == marks(Loader(mix, **SMALL).forever(), 5)
     assert f"no answer from {silent} in 4 s" in caplog.text
+
+
+@pytest.mark.parametrize("hindrance", ["contextlib.nullcontext()", "watch.working('deriving')"])
+def test_a_rank_does_not_drift_back_to_a_replica_that_is_not_ready(
+    root, mix, monkeypatch, hindrance
+):
+    monkeypatch.setattr(lookout, "_DRIFT_SECONDS", 0.2)
+    patch = (
+        "import contextlib; from tokenreel.store import watch; "
+        "from tokenreel.dataserver import sending; "
+        "sending.largest_step_bytes = lambda *_: "
+        f"[(held := {hindrance}).__enter__(), time.sleep(999)]"
+    )
+    own = f"127.0.0.1:{free_port()}"
+    with (
+        Service("serve", root, **QUIET) as good,
+        Loader("mix", server=[own, good.address], **SMALL, prefetch_steps=1, timeout=5) as loader,
+    ):
+        seen = marks(loader.forever(), 2)
+        with patched_server(root, patch, listen=own):
+            wait_until(lambda: ranks_on(own))
+            time.sleep(1.5)
+            seen += marks(loader.forever(), 8)
+    assert seen == marks(Loader(mix, **SMALL).forever(), 10)
 
 
 def test_a_replica_that_derives_indexes_says_so_and_is_waited_for(

@@ -3,9 +3,11 @@
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from tokenreel.threads import in_background
 from tokenreel.trainer.backends.base import Stop
 from tokenreel.wire.placement import Replica
 from tokenreel.wire.replicas import SILENCE_SECONDS, Failure, Replicas
@@ -44,13 +46,22 @@ class Visit:
 
 
 class Lookout:
-    """A thread that watches a stream's visits, until its `with` block or `stop` ends it."""
+    """A thread that watches a stream's visits, until its `with` block or `stop` ends it.
 
-    def __init__(self, replicas: Replicas[Any], stop: Stop) -> None:
+    A rank leaves a replica that works only for one that has just served it too, when asked by
+    `rehearse`. Health alone would not show that it has other data, or no indexes yet.
+    """
+
+    def __init__(
+        self, replicas: Replicas[Any], rehearse: Callable[[Visit], bool], stop: Stop
+    ) -> None:
         self._replicas = replicas
+        self._rehearse = rehearse
         self._stop = stop
         self._visit: Visit | None = None
-        self._silences: dict[Replica, float] = {}  # allowed to those that were silent before
+        self._rehearsal: tuple[Visit, Future[bool]] | None = None
+        self._drift_at = _next_drift()
+        self._silences: dict[Replica, float] = {}  # allowed to those silent since the last block
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
@@ -67,26 +78,48 @@ class Lookout:
             visit.stop.set()
         return visit
 
+    def served(self) -> None:
+        self._silences.clear()
+
     def _end(self) -> None:
         self._ended.set()
         if self._visit:
             self._visit.stop.set()
 
     def _watch(self) -> None:
-        drift_at = _next_drift()
         while not self._ended.wait(_LOOK_SECONDS):
-            if not (visit := self._visit) or visit.stop.is_set():
-                continue
-            allowed = self._silences.get(visit.replica, SILENCE_SECONDS)
-            if visit.silence > allowed and not visit.alone:
-                # All may be slow, or of a release that cannot say so. They get longer each time.
-                self._silences[visit.replica] = 2 * allowed
-                visit.failure = Failure.silent(visit.replica, allowed)
-                visit.stop.set()
-            elif time.monotonic() > drift_at:
-                drift_at = _next_drift()
-                if self._replicas.has_better(visit.replica):
-                    visit.stop.set()
+            if (visit := self._visit) and not visit.stop.is_set():
+                self._check_silence(visit)
+                self._drift(visit)
+        if self._rehearsal:
+            self._rehearsal[0].stop.set()
+
+    def _check_silence(self, visit: Visit) -> None:
+        """All may be slow, or too old to say so. Then each round gives them longer."""
+        allowed = self._silences.get(visit.replica, SILENCE_SECONDS)
+        if visit.silence > allowed and not visit.alone:
+            self._silences[visit.replica] = 2 * allowed
+            visit.failure = Failure.silent(visit.replica, allowed)
+            visit.stop.set()
+
+    def _drift(self, current: Visit) -> None:
+        if not self._rehearsal:
+            if time.monotonic() > self._drift_at:
+                self._drift_at = _next_drift()
+                if better := self._replicas.better_than(current.replica):
+                    visit = Visit(better, alone=False)
+                    self._rehearsal = visit, in_background(self._rehearse, visit)
+            return
+        visit, result = self._rehearsal
+        if visit.silence > SILENCE_SECONDS:
+            visit.stop.set()
+        if result.done():
+            self._rehearsal = None
+            if result.exception() or not result.result():
+                self._replicas.set_aside(Failure(visit.replica, "it did not serve", None))
+            elif visit.replica != current.replica:
+                self._replicas.succeeded(visit.replica)
+                current.stop.set()
 
 
 def _next_drift() -> float:

@@ -1,5 +1,6 @@
 """One rank's stream, from whichever replica will serve it."""
 
+import copy
 import time
 from collections.abc import Generator, Iterator
 
@@ -7,7 +8,7 @@ import grpc
 
 from tokenreel.errors import TokenreelError
 from tokenreel.stream.read.block import RowBlock
-from tokenreel.stream.read.stream import Portions, Request, Waiting
+from tokenreel.stream.read.stream import ONE_STEP, Portions, Request, Waiting
 from tokenreel.trainer.backends.base import Stop, Warnings
 from tokenreel.trainer.backends.client import Client, SentPlan
 from tokenreel.trainer.backends.lookout import Lookout, Visit
@@ -39,19 +40,21 @@ class Tour:
         self._behind: dict[Replica, Waiting] = {}  # on a build that is being followed
 
     def items(self, stop: Stop) -> Iterator[RowBlock | Waiting]:
-        with Lookout(self._replicas, stop) as lookout:
+        with Lookout(self._replicas, self._rehearse, stop) as lookout:
             while not stop.is_set():
                 replicas = self._replicas.in_turn()
                 untried = [r for r in replicas if r not in self._failed and r not in self._behind]
                 if not untried:
                     yield self._end_round()
                     stop.wait(next(self._pauses))
-                elif (yield from self._visit(lookout.visit(untried[0], len(replicas) == 1))):
+                elif (yield from self._visit(lookout, untried[0], len(replicas) == 1)):
                     return
 
-    def _visit(self, visit: Visit) -> Generator[RowBlock | Waiting, None, bool]:
+    def _visit(
+        self, lookout: Lookout, replica: Replica, alone: bool
+    ) -> Generator[RowBlock | Waiting, None, bool]:
         """What one replica gives. The result is whether that has ended the run."""
-        replica = visit.replica
+        visit = lookout.visit(replica, alone)
         served = time.monotonic()
         try:
             client = self._replicas.client(replica)
@@ -61,6 +64,7 @@ class Tour:
                     self._replicas.pass_over(failure)
                 if isinstance(item, RowBlock):
                     self._advance(replica, item)
+                    lookout.served()
                 elif item.working:
                     self._warn.of_work(item.reason)
                 elif not visit.alone and time.monotonic() > served + _PATIENCE:
@@ -76,7 +80,20 @@ class Tour:
         if visit.failure:
             self._replicas.set_aside(visit.failure)
             self._failed[replica] = visit.failure
+            yield Waiting(visit.failure.reason)
         return not visit.failure and not visit.stop.is_set()
+
+    def _rehearse(self, visit: Visit) -> bool:
+        """Whether a replica gives the next step, which is then thrown away."""
+        client = self._replicas.client(visit.replica)
+        items = client.stream(self._request, copy.copy(self._sent), lambda: ONE_STEP, visit.stop)
+        try:
+            for item in visit.timed(items):
+                if isinstance(item, RowBlock) or not item.working:
+                    return isinstance(item, RowBlock)
+            return False
+        finally:
+            visit.stop.set()
 
     def _advance(self, replica: Replica, block: RowBlock) -> None:
         self._replicas.succeeded(replica)

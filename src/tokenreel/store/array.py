@@ -121,7 +121,9 @@ class TokenArray:
     def _documents(self) -> Partition:
         shards = self.shards
         offsets, bits = (np.broadcast_to(value, len(shards)) for value in (0, WORD))
-        ends = Column(lambda shard: shards[shard].ends, self.document_starts, offsets, bits)
+        ends = Column(
+            lambda shard: shards[shard].ends, self.document_starts, offsets, bits, shards.key
+        )
         return Partition(ends, self.token_starts)
 
 

@@ -5,8 +5,8 @@ as a whole, unless all of them together are small enough to keep in memory.
 """
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Column:
     starts: Ints  # (shards + 1,) the number of each shard's first item
     offsets: Ints  # (shards,) where the list is in the file
     bits: Ints  # (shards,)
-    key: object = field(default_factory=object)  # of its items, while they are kept in memory
+    key: Hashable  # of its items, while they are kept in memory
 
     @property
     def small(self) -> bool:
@@ -135,7 +135,9 @@ class Partition:
 
     def _search(self, positions: Ints) -> Ints:
         """Guess by proportion, read that block, and narrow down. Most take one guess or two."""
-        shards = self.bases.searchsorted(positions, "right") - 1
+        shards = (
+            self.bases.searchsorted(positions, "right") - 1
+        )  # (positions,) as are the next five
         first_parts = self.ends.starts[shards]
         low = first_parts.copy()  # each position is in one of the parts from `low` up to `high`
         high = self.ends.starts[shards + 1]
@@ -144,7 +146,7 @@ class Partition:
         for attempt in itertools.count():
             if not len(left := np.flatnonzero(high - low > 1)):
                 break
-            wanted = positions[left]
+            wanted = positions[left]  # (left,) like all below, apart from the pages and their ends
             share = (wanted - start[left]) / (stop[left] - start[left])
             if attempt > 2 and attempt % 2:  # lengths are uneven here, and halving always works
                 share[:] = 0.5

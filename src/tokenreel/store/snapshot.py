@@ -23,7 +23,8 @@ from tokenreel.store.watch import working
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
 
-FEW_SHARDS = 2000  # up to this, opening looks at every file; above it, it keeps a summary
+FEW_SHARDS = 2000  # up to this, whoever reads the manifest looks at every file
+_LEAST_SUMMARIZED = 100  # shards; above this it keeps a summary, and later openings use that
 _USUAL_ORIGIN_SIZE = 50  # bytes for a document
 
 Tables = dict[tuple[str, str], ShardTable]  # by source and split
@@ -143,11 +144,13 @@ class Snapshot:
             manifest, before = known.header, known._tables
         snapshot = cls(opener, mark, *_grown(opener, manifest, before, added))
         snapshot._check_extents()
-        if known and not before and opener.keep_only(_entries(snapshot._tables)):
+        replaced = known and not before  # a whole manifest has come since
+        if replaced and opener.keep_only(_entries(snapshot._tables)):
             release_files()
-        if _count(snapshot._tables) - _count(before) <= FEW_SHARDS:
+        new_shards = _count(snapshot._tables) - _count(before)
+        if new_shards <= FEW_SHARDS:
             snapshot._check_sizes(since=before)
-        else:
+        if new_shards > _LEAST_SUMMARIZED:
             splits = [(*key, table.packed) for key, table in snapshot._tables.items()]
             save_summary(opener.root, Summary(mark, snapshot.header, splits))
         return snapshot

@@ -1,6 +1,7 @@
 """A split's shards, packed into a few arrays, so that 150,000 need no Python object each."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -59,6 +60,7 @@ class ShardTable:
         self._entry_starts, self.token_starts, self.document_starts = starts  # (shards + 1,)
         # Tables with a line for each of the first shards, which stay true as more are added.
         self.derived: dict[Hashable, Ints] = {}
+        self.lineage = object()  # the same for the tables that extend this one
 
     def __len__(self) -> int:
         return len(self.token_starts) - 1
@@ -78,6 +80,7 @@ class ShardTable:
         packed = self.packed.extended(self._opener.root, self.dtype, shards)
         table = ShardTable(packed, self.dtype, self._opener)
         table.derived = self.derived
+        table.lineage = self.lineage
         return table
 
 
@@ -94,6 +97,11 @@ class Shards:
     def __init__(self, prefixes: Sequence[Prefix]) -> None:
         self.prefixes = prefixes
         self._starts = list(itertools.accumulate((p.shards for p in prefixes), initial=0))
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """The same for every plan that reads these shards."""
+        return frozenset(enumerate((table.lineage, shards) for table, shards in self.prefixes))
 
     def __len__(self) -> int:
         return self._starts[-1]

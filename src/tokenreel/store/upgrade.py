@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from tokenreel.errors import DataError, require
@@ -24,7 +25,6 @@ class _Task(NamedTuple):
     root: Path
     staging: Path
     shard: Shard
-    ending: bytes  # what its tokens end with, if the manifest is right
     earlier: Sequence[str]  # checksums that a killed upgrade may have left for it
 
 
@@ -53,8 +53,6 @@ def _upgraded(writer: Writer, manifest: Manifest, lacking: list[Shard], workers:
     root = writer.root
     if manifest.tokenizer.file:
         check_sha256(root, manifest.tokenizer.file)
-    eos = None if manifest.imported else manifest.tokenizer.eos_id
-    ending = b"" if eos is None else eos.to_bytes(8, "little")[: DTYPES[manifest.dtype].itemsize]
     earlier: dict[str, list[str]] = {}
     for path in own_files(root):
         if path.endswith(".checksums"):
@@ -64,9 +62,10 @@ def _upgraded(writer: Writer, manifest: Manifest, lacking: list[Shard], workers:
         made: dict[str, Future[File]] = {}
         for shard in lacking:
             path = shard.files["ends"].path
-            task = _Task(root, writer.staging, shard, ending, earlier.get(_stem(path), ()))
+            task = _Task(root, writer.staging, shard, earlier.get(_stem(path), ()))
             made[path] = pool.submit(_checksums, task)
         raise_all([future.result for future in made.values()])
+    _check_eos(root, manifest)
     for folder in {(root / path).parent for path in made}:
         sync(folder)
 
@@ -87,10 +86,8 @@ def _checksums(task: _Task) -> File:
             return found
     check_sha256(root, files["origins"])
     hashers = {kind: BlockHasher() for kind in CHECKED}
-    last = _read_into(hashers["tokens"], root, files["tokens"])
-    _read_into(hashers["ends"], root, files["ends"])
-    if not last.endswith(task.ending):
-        raise DataError(f"the manifest of {root} is damaged: its eos_id is wrong. {REPAIR}")
+    for kind, hasher in hashers.items():
+        _read_into(hasher, root, files[kind])
     folder, _, stem = _stem(files["ends"].path).rpartition("/")
     file = write_checksums(task.staging, stem, files, hashers)
     sync(task.staging / file.path)
@@ -98,15 +95,26 @@ def _checksums(task: _Task) -> File:
     return replace(file, path=f"{folder}/{file.path}")
 
 
-def _read_into(hasher: BlockHasher, root: Path, file: File) -> bytes:
-    """Gives the file's last bytes, once its sha256 has been checked."""
-    whole, block = hashlib.sha256(), b""
+def _check_eos(root: Path, manifest: Manifest) -> None:
+    """The manifest is about to get a checksum too, and nothing else vouches for this field."""
+    eos = manifest.tokenizer.eos_id
+    shard = next(manifest.shards(), None)
+    if shard and eos is not None and not manifest.imported:
+        dtype = DTYPES[manifest.dtype]
+        file = shard.files["tokens"]
+        if np.fromfile(root / file.path, dtype, offset=file.size - dtype.itemsize).tolist() != [
+            eos
+        ]:
+            raise DataError(f"the manifest of {root} is damaged: its eos_id is wrong. {REPAIR}")
+
+
+def _read_into(hasher: BlockHasher, root: Path, file: File) -> None:
+    whole = hashlib.sha256()
     for block in read_blocks(root, file):
         whole.update(block)
         hasher.update(block)
     if whole.hexdigest() != file.sha256:
         raise damaged(place_of(root, file)[0])
-    return block
 
 
 def _if_its_own(root: Path, shard: Shard, path: str) -> File | None:

@@ -7,13 +7,15 @@ filed under the `subject` of their thread, so that one dataset is not blamed for
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
 STUCK_SECONDS = 10.0  # for one call to a file system, or one request to a bucket
+
+NOBODY = "/"  # the subject of what no one waits for, which is therefore never stuck
 
 subject: ContextVar[str] = ContextVar("subject", default="")
 
@@ -43,13 +45,20 @@ class Watched:
         self.path = path
         self.others = others
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self.since = time.monotonic()
         self.subject = subject.get()
         _reads.add(self)
+        return self
 
     def __exit__(self, *_: object) -> None:
         _reads.discard(self)
+
+    def each(self, parts: Iterable[T]) -> Iterator[T]:
+        """For a long call that gives its result in parts. Each counts as progress."""
+        for part in parts:
+            self.since = time.monotonic()
+            yield part
 
     def __str__(self) -> str:
         others = f" and {self.others:,} more files" if self.others else ""
@@ -60,7 +69,8 @@ class Watched:
 def stuck(about: str | None = None, seconds: float = STUCK_SECONDS) -> list[str]:
     """The reads that have been under way for this long, oldest first: one subject's, or all."""
     before = time.monotonic() - seconds
-    found = (r for r in _reads.copy() if r.since <= before and about in (None, r.subject))
+    awaited = (read for read in _reads.copy() if read.subject != NOBODY)
+    found = (read for read in awaited if read.since <= before and about in (None, read.subject))
     return list(map(str, sorted(found, key=lambda read: read.since)))
 
 

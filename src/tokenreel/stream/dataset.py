@@ -30,7 +30,7 @@ from tokenreel.stream.settings import LayoutName
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
     """Open a dataset's folder or URL as it is now, finished or not.
 
-    Up to 2,000 shards, this checks every file's size. All tokens are checked as they are read.
+    With few shards, this checks every file's size. All tokens are checked as they are read.
     """
     return Dataset(path)
 
@@ -110,7 +110,7 @@ class Dataset:
 class Rows:
     """A source's rows by id. `rows[i]` maps each model input to an array of shape (seq_len,).
 
-    It pickles as its plan, so it works in DataLoader workers.
+    It pickles as its plan, so it works in DataLoader workers. For a bucket they must be spawned.
     """
 
     def __init__(self, path: str, plan: Plan) -> None:

@@ -89,17 +89,16 @@ class Replicas(Generic[C]):
         unfit = [replica for replica in list(self._unfit) if replica in replicas]
         return [replica for replica in replicas if replica not in unfit] + unfit
 
-    def has_better(self, current: Replica) -> bool:
-        """Whether one that this rank prefers is healthy. If so, that is first in turn again."""
+    def better_than(self, current: Replica) -> Replica | None:
+        """A healthy one that this rank prefers, unless it has lately failed to serve."""
         better = itertools.takewhile(current.__ne__, preferred(self.listed(), self._rank))
         due = [replica for replica in better if self._unfit.get(replica, 0) <= time.monotonic()]
         checks = [(replica, in_background(self._is_healthy, replica)) for replica in due]
         for replica, check in checks:
             if check.result():
-                self._unfit.pop(replica, None)
-                return True
+                return replica
             self._unfit.setdefault(replica, 0)
-        return False
+        return None
 
     def client(self, replica: Replica) -> C:
         return self._make_client(Connection(self._channel(replica), self._security.metadata))

@@ -19,6 +19,7 @@ from tokenreel.threads import on_threads
 
 _PATIENCE = 10  # seconds with no progress from other processes, which may be frozen
 _POLL_SECONDS = 0.05
+_BEAT = "progress"
 _SPARE_THREADS = 8  # these read the next shards' ends while the cores are busy
 
 
@@ -40,7 +41,11 @@ def _derive_together(missing: list[Derivation]) -> dict[str, bytes]:
     random.Random().shuffle(missing)  # so that machines seldom want the same one
     found = {}
     progressed = time.monotonic()
+    seen = None
     while missing:
+        if (beat := _last_beat(missing[0])) != seen:
+            seen = beat
+            progressed = time.monotonic()
         if header := missing[-1].cached_header():
             found[missing.pop().path] = header
             progressed = time.monotonic()
@@ -77,7 +82,17 @@ def _derive_unless_claimed(one: Derivation, pool: Pool, regardless: bool) -> byt
     with claim(Path(one.path)) as claimed:
         if not (claimed or regardless):
             return None
-        return one.cached_header() or one.header_in(one.derive(pool)[0])
+        header = one.cached_header() or one.header_in(one.derive(pool)[0])
+    with contextlib.suppress(OSError):
+        Path(one.deriver.folder, _BEAT).touch()
+    return header
+
+
+def _last_beat(one: Derivation) -> int:
+    """It changes whenever any process has derived an index of this kind."""
+    with contextlib.suppress(OSError):
+        return Path(one.deriver.folder, _BEAT).stat().st_mtime_ns
+    return 0
 
 
 def ensure_cached(wanted: Sequence[Derivation]) -> bool:

@@ -154,7 +154,9 @@ class Derivation(NamedTuple):
             content = pool.submit(self.deriver.encode, ends, self.seed).result()
         else:
             content = self.deriver.encode(ends, self.seed)
-        return content, write_cached(Path(self.path), content)
+        if not (cached := write_cached(Path(self.path), content)):
+            _unwritten.get(self.path, lambda: content, len)
+        return content, cached
 
 
 @functools.cache
@@ -192,16 +194,15 @@ class IndexFile(Readable):
             raise self.mismatch()
 
     def forget(self) -> None:
+        """An index that is damaged or gone is derived again here."""
         release_files()
         with _turns:
             if _unwritten.peek(self.path) or self._derivation.is_whole():
                 return
             with working(f"deriving {self.path} again"), Pool(1) as pool:
                 small = self._derivation.ends.size <= INLINE_BYTES
-                content, cached = self._derivation.derive(None if small else pool)
+                self._derivation.derive(None if small else pool)
         release_files()  # another thread may have opened the damaged file meanwhile
-        if not cached:
-            _unwritten.get(self.path, lambda: content, len)
 
     def mismatch(self) -> DataError:
         return DataError(f"{self.path} is damaged each time that it is written. {_FIX}")

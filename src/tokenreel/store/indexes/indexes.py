@@ -61,7 +61,7 @@ class Indexes:
             counts = self._headers(lambda some: some.counts[:, number])
             offsets = self._headers(lambda some: some.size(number))
             bits = self._headers(lambda some: some.bits[:, number])
-            return Column(file_of, starts_of(counts), offsets, bits)
+            return Column(file_of, starts_of(counts), offsets, bits, (shards.key, deriver, number))
 
         return [column(number) for number in range(1 + deriver.columns)]
 

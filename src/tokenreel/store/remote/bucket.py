@@ -64,10 +64,10 @@ class Bucket:
         start = f"{folder}/{prefix}" if folder else prefix
         in_order = not self._top.endswith("--x-s3")  # a directory bucket lists in no order
 
-        def call(store: Any) -> dict[str, Listed]:
-            after = start[:-1].rstrip("/.") if prefix and in_order else ""
+        def call(store: Any, watched: Watched) -> dict[str, Listed]:
+            after = _just_before(start) if prefix and in_order else ""
             pages = store.list(folder or None, offset=after or None, chunk_size=1000)
-            metas: Iterator[Any] = itertools.chain.from_iterable(pages)
+            metas: Iterator[Any] = itertools.chain.from_iterable(watched.each(pages))
             if prefix and in_order:
                 metas = itertools.takewhile(lambda m: m["path"][: len(start)] <= start, metas)
             return _by_path(meta for meta in metas if meta["path"].startswith(start))
@@ -76,23 +76,23 @@ class Bucket:
 
     def children(self, folder: str = "") -> tuple[dict[str, Listed], tuple[str, ...]]:
         """The objects and the folders directly in a folder, by their paths from the URL."""
-        found = self._call(folder, lambda store: store.list_with_delimiter(folder or None))
+        found = self._call(folder, lambda store, _: store.list_with_delimiter(folder or None))
         folders = tuple(name.rstrip("/") for name in found["common_prefixes"])
         return _by_path(found["objects"]), folders
 
     def find(self, path: str) -> Listed | None:
         with contextlib.suppress(NotFoundError):
-            return _listed(self._get(path, lambda store: store.head(path)))
+            return _listed(self._get(path, lambda store, _: store.head(path)))
         return None
 
     def read(self, path: str, start: int, stop: int, stamp: str | None = None) -> bytes:
         """With `stamp`, an object that has changed is refused."""
 
-        def call(store: Any) -> bytes:
+        def call(store: Any, watched: Watched) -> bytes:
             reply = store.get(path, options={"range": (start, stop)})
             if stamp and _listed(reply.meta).stamp != stamp:
                 raise NotFoundError(f"{self.url}/{path} was replaced while being read.")
-            return bytes(reply.bytes())
+            return b"".join(watched.each(reply.stream(min_chunk_size=2**20)))
 
         return self._get(path, call)
 
@@ -103,19 +103,19 @@ class Bucket:
         """The object appears whole, or, if `blocks` raises, not at all."""
         raised: list[Exception] = []
 
-        def watched() -> Iterator[bytes]:
+        def recorded() -> Iterator[bytes]:
             try:
                 yield from blocks()
             except Exception as error:
                 raised.append(error)
                 raise
 
-        def call(store: Any) -> None:
+        def call(store: Any, _: Watched) -> None:
             try:
                 if size <= _BLOCK:
-                    store.put(path, b"".join(watched()), use_multipart=False)
+                    store.put(path, b"".join(recorded()), use_multipart=False)
                 else:
-                    store.put(path, watched(), chunk_size=_BLOCK, max_concurrency=2)
+                    store.put(path, recorded(), chunk_size=_BLOCK, max_concurrency=2)
             except Exception:
                 if not raised:
                     raise
@@ -127,16 +127,16 @@ class Bucket:
     def create(self, path: str, data: bytes) -> bool:
         """Write a small object unless there is one. Gives whether it now has this content."""
         with contextlib.suppress(FileExistsError):
-            self._call(path, lambda store: store.put(path, data, mode="create"))
+            self._call(path, lambda store, _: store.put(path, data, mode="create"))
             return True
         found = self.find(path)  # the first attempt may have landed, with its reply lost
         return found is not None and self.read(path, 0, found.size) == data
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(NotFoundError):
-            self._call(path, lambda store: store.delete(path))
+            self._call(path, lambda store, _: store.delete(path))
 
-    def _get(self, path: str, call: Callable[[Any], T]) -> T:
+    def _get(self, path: str, call: Callable[[Any, Watched], T]) -> T:
         """A web URL is tried as a browser would, and only then with a cloud's credentials."""
         if self._top in _private or not is_cloud_website(self.url):
             return self._call(path, call)
@@ -150,14 +150,14 @@ class Bucket:
             except (AccessError, Outage):
                 raise refusal from None
 
-    def _call(self, path: str, call: Callable[[Any], T], public: bool = False) -> T:
+    def _call(self, path: str, call: Callable[[Any, Watched], T], public: bool = False) -> T:
         what = f"{self.url}/{path}".rstrip("/")
         started = time.monotonic()
         renewed = False
         for attempt in itertools.count():
             try:
-                with Watched(what), translating(what):
-                    result = call(store_at(self.url, public))
+                with Watched(what) as watched, translating(what):
+                    result = call(store_at(self.url, public), watched)
                 break
             except Expired:  # something else may have renewed them since they were read
                 if renewed:
@@ -186,6 +186,12 @@ def _usual_patience() -> float:
     if not text.isdecimal():
         raise UsageError(f"{_RETRY_VARIABLE} is {text!r}. Give a whole number of seconds.")
     return int(text)
+
+
+def _just_before(path: str) -> str:
+    """A path that sorts a little before this one, and that the library takes as it is."""
+    last = chr(ord(path[-1]) - 1)
+    return path[:-1] + last if last.isascii() and last.isalnum() else path[:-1].rstrip("/.")
 
 
 def _by_path(metas: Iterable[Any]) -> dict[str, Listed]:

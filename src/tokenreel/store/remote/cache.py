@@ -82,11 +82,10 @@ class Cache(NamedTuple):
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
-        with Watched(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with open(os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as lock:
-                lock_if_possible(lock)
-                yield lock.fileno()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as lock:
+            lock_if_possible(lock)
+            yield lock.fileno()
 
     def _reserve(self, ledger: int, draft_path: str, size: int) -> BinaryIO | None:
         if _in_use(draft_path):

@@ -1,13 +1,16 @@
 """A dataset in a bucket. Its manifest is mirrored on a disk, and its files go through a cache."""
 
+import concurrent.futures
 import contextlib
 import hashlib
+import math
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tokenreel.errors import DataError, NotFoundError, Outage
+from tokenreel.errors import DataError, NotFoundError
+from tokenreel.store import watch
 from tokenreel.store.cached import claim
 from tokenreel.store.files import unreadable
 from tokenreel.store.manifest import File
@@ -17,11 +20,12 @@ from tokenreel.store.remote.cache import Cache
 from tokenreel.store.remote.places import list_records, mirror_records
 from tokenreel.store.remote.ranged import RangedFile
 from tokenreel.store.remote.whole import WholeFile
-from tokenreel.store.watch import working
+from tokenreel.threads import in_background
 
 T = TypeVar("T")
 
 _FRESH_SECONDS = 2  # how long a manifest is used without a look at the bucket
+_LOOK_PATIENCE = 0.5  # seconds of waiting for such a look
 _PATIENCE = 30  # seconds of waiting for another process to mirror it
 
 
@@ -35,7 +39,7 @@ class RemoteDataset:
         self.root = cache.folder.parent / hashlib.sha256(above.encode()).hexdigest()[:16] / name
         self._records: dict[str, Listed] = {}
         self._looked = 0.0
-        self._looking = threading.Lock()
+        self._first_look = threading.Lock()
 
     def whole(self, file: File) -> WholeFile:
         return WholeFile(self.cache, self._bucket, file)
@@ -45,20 +49,15 @@ class RemoteDataset:
 
     def exists(self) -> bool:
         """This brings the mirror up to date. While the bucket is away, the last one will do."""
-        known = bool(self._records)
-        if not known:
-            with self._looking:
+        if not self._records:
+            with self._first_look:
                 if not self._records:
                     self._mirror({})
                     self._looked = time.monotonic()
-        elif time.monotonic() > self._looked + _FRESH_SECONDS and self._looking.acquire(False):
-            try:
-                with contextlib.suppress(Outage):
-                    if list_records(self._bucket) != self._records:
-                        self._mirror(self._records)
-                self._looked = time.monotonic()
-            finally:
-                self._looking.release()
+        elif time.monotonic() > self._looked + _FRESH_SECONDS:
+            self._looked = math.inf
+            looking = in_background(watch.on_behalf_of, watch.NOBODY, self._look)
+            concurrent.futures.wait([looking], _LOOK_PATIENCE)
         return bool(self._records)
 
     def read(self, read_manifest: Callable[[], T]) -> T:
@@ -78,10 +77,21 @@ class RemoteDataset:
         note_damage("cache", self.root / "manifest")
         return result
 
+    def _look(self) -> None:
+        """Nobody hears if this fails. A read that needs the bucket will say why."""
+        try:
+            if list_records(self._bucket) != self._records:
+                self._mirror(self._records)
+        finally:
+            self._looked = time.monotonic()
+
     def _mirror(self, known: dict[str, Listed]) -> None:
         """In turn with other processes, or one could put back what another has seen replaced."""
         try:
-            with working(f"fetching the manifest of {self._bucket}"), claim(self.root, _PATIENCE):
+            with (
+                watch.working(f"fetching the manifest of {self._bucket}"),
+                claim(self.root, _PATIENCE),
+            ):
                 self._records = mirror_records(self._bucket, self.root, known)
         except OSError as error:
             raise unreadable(self.root, error, "Use a cache that can be written to.") from None

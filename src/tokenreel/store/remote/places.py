@@ -128,7 +128,9 @@ def _mirror(
         if data is None or encode_check(data) != check:
             data = fetched(record)
         changes = {} if data == held(record) else {record: data}
-        if check is not None and (changes or check != held(check_name)):
+        if check is None:  # release 0.1 wrote none, but this copy may be damaged too
+            check = encode_check(data)
+        if changes or check != held(check_name):
             changes[check_name] = check
         return changes
 
@@ -142,5 +144,6 @@ def _mirror(
         for path, data in changes.items():
             local.delete(check_name_of(path))  # or it would refuse a record that differs
             local.write(path, functools.partial(list, [data]), len(data))
-    for path in sorted(list_records(local).keys() - records):
+    kept = {*records, *map(check_name_of, records)}
+    for path in sorted(list_records(local).keys() - kept):
         local.delete(path)

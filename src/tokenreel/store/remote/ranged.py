@@ -117,8 +117,7 @@ class RangedFile(StoredFile):
 
     def _received(self, reply: concurrent.futures.Future[Any], size: int) -> Any:
         try:
-            with Watched(self.path):
-                data = reply.result()
+            data = reply.result()
         except NotFoundError:
             raise DataError(f"{self.path} is missing. Push the dataset again.") from None
         if len(data) != size:

@@ -8,10 +8,19 @@ import statistics
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
-from tokenreel.store.remote.stores import Expired, Faltering, forget_stores, store_at, translating
+from tokenreel.store.remote.stores import (
+    Expired,
+    Faltering,
+    check_process,
+    forget_stores,
+    store_at,
+    translating,
+)
+from tokenreel.store.watch import Watched
 
 _MOST_IN_FLIGHT = 256  # each takes a socket, and a trainer may be allowed only 1,024 files
 _MOST_REPEATS = 32  # at once, so that a store which is slow for all is not asked for twice as much
@@ -27,8 +36,9 @@ _starting = threading.Lock()
 
 def request_range(url: str, path: str, start: int, stop: int) -> Future[Any]:
     """Some bytes of the object at `path` under `url`, as a buffer. It may end sooner."""
+    check_process()
     with _starting:
-        requests = _requests(os.getpid())
+        requests = _requests()
     return asyncio.run_coroutine_threadsafe(requests.get(url, path, start, stop), requests.loop)
 
 
@@ -46,29 +56,35 @@ class _Requests:
 
     async def get(self, url: str, path: str, start: int, stop: int) -> Any:
         attempt = functools.partial(_attempt, url, path, start, stop)
-        transfer = (stop - start) / _SLOW_BYTES_A_SECOND
         async with self._slots:
             started = time.monotonic()
-            attempts = {asyncio.create_task(attempt())}
-            patience = self._patience + transfer
-            try:
-                while True:
-                    done, _ = await asyncio.wait(
-                        attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED
-                    )
-                    if done:
-                        self._note(time.monotonic() - started)
-                        return done.pop().result()
-                    if len(self._repeats) < _MOST_REPEATS:
-                        repeat = asyncio.create_task(attempt())
-                        repeat.add_done_callback(self._repeats.discard)
-                        self._repeats.add(repeat)
-                        attempts.add(repeat)
-                        patience *= 2
-            finally:
-                for task in attempts:
-                    if not task.cancel() and not task.cancelled():
-                        task.exception()  # or asyncio would log it
+            with Watched(f"{url}/{path}"):
+                data = await self._first(attempt, (stop - start) / _SLOW_BYTES_A_SECOND)
+            self._note(time.monotonic() - started)
+            return data
+
+    async def _first(self, attempt: Callable[[], Coroutine[Any, Any, Any]], transfer: float) -> Any:
+        """The first result of one attempt or more. `transfer` is the time that its size needs."""
+        running = {asyncio.create_task(attempt())}
+        patience = self._patience + transfer
+        try:
+            while True:
+                done, running = await asyncio.wait(
+                    running, timeout=patience, return_when=asyncio.FIRST_COMPLETED
+                )
+                good = [task for task in done if not task.exception()]
+                if good or not running:
+                    return (good or list(done))[0].result()
+                if not done and len(self._repeats) < _MOST_REPEATS:
+                    repeat = asyncio.create_task(attempt())
+                    repeat.add_done_callback(self._repeats.discard)
+                    self._repeats.add(repeat)
+                    running.add(repeat)
+                    patience *= 2
+        finally:
+            for task in running:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # or asyncio would log it
 
     def _note(self, seconds: float) -> None:
         self._seconds.append(seconds)
@@ -90,7 +106,7 @@ class _Requests:
 
 
 @functools.cache
-def _requests(process: int) -> _Requests:
+def _requests() -> _Requests:
     return _Requests()
 
 

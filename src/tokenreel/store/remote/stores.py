@@ -17,6 +17,7 @@ from tokenreel.errors import (
     TokenreelError,
     UnavailableError,
     UsageError,
+    require,
 )
 from tokenreel.extras import needs
 
@@ -53,7 +54,22 @@ def is_cloud_website(url: str) -> bool:
 
 def store_at(url: str, public: bool = False) -> Any:
     """With `public`, it is read as any web server is, with no credentials."""
-    return _store(url, public, os.getpid())
+    check_process()
+    return _store(url, public)
+
+
+def check_process() -> None:
+    """The library's threads do not survive a fork, and using it then would hang."""
+    require(
+        _first_process() == os.getpid(),
+        "a bucket cannot be read after a fork. Give the DataLoader "
+        "multiprocessing_context='spawn', or read a local copy.",
+    )
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
 
 
 def forget_stores() -> None:
@@ -63,20 +79,20 @@ def forget_stores() -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _store(url: str, public: bool, process: int) -> Any:
+def _store(url: str, public: bool) -> Any:
     obstore = _obstore()
     top, path = split_url(url)
     make = obstore.store.HTTPStore.from_url if public else obstore.store.from_url
     signed = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() not in ("1", "true", "on", "yes", "y")
     on_aws = not public and obstore.parse_scheme(top) == "s3"
-    settings = _aws_settings(process) if on_aws and signed else {}
+    settings = _aws_settings() if on_aws and signed else {}
     return make(
         f"{top}/{quote(path)}", client_options=_OPTIONS, retry_config=_QUICK_RETRIES, **settings
     )
 
 
 @functools.lru_cache(maxsize=1)
-def _aws_settings(process: int) -> dict[str, Any]:
+def _aws_settings() -> dict[str, Any]:
     """From the usual chain: variables, profiles, SSO, and the machine's role."""
     with needs("cloud"):
         import botocore.exceptions

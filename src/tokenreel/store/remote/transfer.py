@@ -39,7 +39,8 @@ def copy_dataset(
     if not (head := head_of(source)):
         raise NotFoundError(f"{source} is not a dataset: it has no manifest. Check the path.")
     manifest = _self_contained(head.manifest)
-    stale = sorted(list_records(target))
+    records = list_records(target)
+    stale = sorted(records)
     try:
         there = head_of(target)
     except DataError:
@@ -73,9 +74,11 @@ def copy_dataset(
         present[file.path] = file.size
 
     on_threads(copy, list(missing.values()), threads)
-    if old != manifest:
+    record = encode_record(manifest)
+    # A copy that was killed just after it wrote this record has left it with no check.
+    unchecked = stale and stale[-1].endswith(".json") and records[stale[-1]].size == len(record)
+    if old != manifest or unchecked:
         number = int(stale[-1].removeprefix("manifest/")[:10]) + 1 if stale else 0
-        record = encode_record(manifest)
         if not target.create(record_name(number), record):
             raise MismatchError(f"something else wrote to {target} meanwhile. Run this again.")
         check = encode_check(record)

@@ -19,7 +19,8 @@ from tokenreel.stream.select.share import MAX_STEP_TOKENS, Share
 from tokenreel.stream.select.steps import Draw, Selection
 from tokenreel.stream.settings import MAX_BATCH_ROWS
 
-_MOST_SHARES = 64
+_MOST_WHOLE_TOKENS = 64 * MAX_STEP_TOKENS
+_SHARE_TOKENS = 2**22  # few, since a server may be asked for many whole steps at once
 MOST_BLOCK_STEPS = 256
 # The order costs little for a row but much for a call, so it is drawn for many blocks at once.
 _DRAWN_BLOCKS = 16
@@ -110,11 +111,12 @@ def _step_bytes(bound: BoundPlan, share: Share, batch_size: int) -> int:
 def read_whole_steps(bound: BoundPlan, steps: range) -> Iterator[RowBlock]:
     """The rows of all ranks. Large steps come in several shares, one share after another."""
     largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
-    shares = ceil_div(largest * bound.settings.width, MAX_STEP_TOKENS)
+    tokens = largest * bound.settings.width
     require(
-        shares <= _MOST_SHARES,
-        f"this reads whole steps, which can have up to {_MOST_SHARES * MAX_STEP_TOKENS:,} tokens.",
+        tokens <= _MOST_WHOLE_TOKENS,
+        f"this reads whole steps, which can have up to {_MOST_WHOLE_TOKENS:,} tokens.",
     )
+    shares = min(ceil_div(tokens, _SHARE_TOKENS), largest)
     for rank in range(shares):
         share = Share(rank, shares)
         yield from read_steps(bound, bound.settings.seed, steps, share, lambda: Portion(2**22))

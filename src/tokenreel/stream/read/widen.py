@@ -1,4 +1,4 @@
-"""Turns a narrow batch into a model's inputs. Every array returned is newly allocated."""
+"""Turns a narrow batch into a model's inputs. No two batches share any of their memory."""
 
 import itertools
 from collections.abc import Iterator
