@@ -11,7 +11,7 @@ demo: .venv/installed  ## build, serve, train, kill, resume; INPUT= and TOKENIZE
 	$(BIN)/python examples/demo.py $(if $(INPUT),--input "$(INPUT)") $(if $(TOKENIZER),--tokenizer "$(TOKENIZER)")
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n 3  # many tests wait for a timeout, so this suits two cores too
 
 test-all: check test test-mixed test-frameworks test-floors test-install test-s3 test-compose chaos
 

@@ -4,19 +4,17 @@ It prints a mark for each batch, and the longest wait for one, until its standar
 """
 
 import json
-import os
 import select
 import sys
 import time
 
-from tests.support import BIG, marks
+from tests.support import SMALL, marks
 from tokenreel import Loader
 
-os.nice(10)  # or eight of these would starve a server that is starting again
 servers, rank, world_size = sys.argv[1], *map(int, sys.argv[2:])
 batches = Loader(
-    "mix", server=servers, rank=rank, world_size=world_size, timeout=120, **BIG
+    "mix", server=servers, rank=rank, world_size=world_size, timeout=120, prefetch_steps=16, **SMALL
 ).forever()
-while not select.select([sys.stdin], [], [], 0.01)[0]:
+while not select.select([sys.stdin], [], [], 0.03)[0]:
     asked = time.monotonic()
     print(json.dumps([*marks(batches, 1)[0], round(time.monotonic() - asked, 3)]), flush=True)

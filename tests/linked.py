@@ -55,6 +55,7 @@ def linked_dataset(out, shard, sources, shards_each):
     def linked(source, number, kind):
         file = entry["files"][kind]
         sha256 = f"{file['sha256'][:16]}{source:024}{number:024}"
+        sha256 = file["sha256"] if kind == "origins" else sha256  # which is checked by it
         path = f"shards/{names[source]}/train-{number:06}-{sha256[:16]}.{kind}"
         link(folder / file["path"], out / path)
         return {"path": path, "size": file["size"], "sha256": sha256}

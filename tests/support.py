@@ -233,5 +233,6 @@ def marks(batches, count):
     ]
 
 
+SMALL = {"seq_len": 16, "global_batch_size": 64, "epoch_end": "carry", "device": "numpy"}
 # Steps of 1 MiB, so that what is read ahead runs out after a few dozen.
 BIG = {"seq_len": 128, "global_batch_size": 4096, "epoch_end": "carry", "device": "numpy"}

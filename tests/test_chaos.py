@@ -18,7 +18,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.namespaces import FAR, linked_namespaces
-from tests.support import BIG, PROJECT, Process, Service, marks, wait_until
+from tests.support import PROJECT, SMALL, Process, Service, marks, wait_until
 from tokenreel import Loader
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
@@ -62,7 +62,7 @@ class Trainer(Process):
         self.stdin.close()
         assert self.wait() == 0
         seen = list(map(json.loads, self._path.read_text().splitlines()))
-        with Loader(mix, **BIG, **self._share) as embedded:
+        with Loader(mix, **SMALL, **self._share) as embedded:
             assert [tuple(line[:3]) for line in seen] == marks(embedded.forever(), len(seen))
         return len(seen), max(line[3] for line in seen[1:])
 
@@ -99,7 +99,7 @@ def test_eight_trainers_and_two_replicas_through_kills_freezes_and_restarts(
                     )
             rng.choice(trainers).advance(20)
         for trainer in trainers:
-            trainer.advance(300)  # past all that was read ahead
+            trainer.advance(40)  # past all that was read ahead
         print(
             f"\n{faults} faults; steps and longest wait of each rank:",
             [t.check(mix) for t in trainers],

@@ -30,7 +30,7 @@ def test_either_encoding_gives_the_same_block(dtype, count):
 def test_every_field_of_the_message_and_every_column_of_the_block_is_declared():
     header = {"waiting", "first_step", "seed", "epochs", "offsets", "tokens", "token_size", "pins"}
     fields = set(pb.StreamBatchesResponse.DESCRIPTOR.fields_by_name)
-    assert fields - header - {"send_plan"} == {column.field for column in COLUMNS}
+    assert fields - header - {"send_plan", "working"} == {column.field for column in COLUMNS}
     levels = {"steps": StepColumns, "rows": RowColumns, "tokens": TokenColumns}
     columns = {(level, name) for level, kind in levels.items() for name in kind._fields}
     others = {("steps", "first"), ("steps", "cursors"), ("tokens", "ids"), ("tokens", "loss_gaps")}

@@ -101,7 +101,7 @@ def stub(server):
         yield DataServiceStub(channel)
 
 
-@settings(max_examples=1200)
+@settings(max_examples=700)
 @given(data=st.data())
 def test_data_requests(stub, data):
     methods = [

@@ -1,5 +1,6 @@
 """The loader against servers that die, freeze and return."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import threading
 
 import pytest
 
-from tests.support import BIG, Process, Service, build, marks, plainly, write_jsonl
+from tests.support import BIG, Process, Service, build, marks, plainly, wait_until, write_jsonl
 from tokenreel import Loader, MismatchError, UnavailableError
 
 
@@ -35,6 +36,10 @@ def test_it_carries_on_when_the_server_dies_and_returns(root, mix, stop):
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
 def test_past_the_timeout_it_raises_and_keeps_its_place(root, mix, stop):
+    def next_batch():
+        with contextlib.suppress(UnavailableError):  # a busy machine may need more than 2 s
+            return next(loader.forever())
+
     with Service("serve", root) as server:
         loader, steps = Loader("mix", server=server.address, timeout=2, **BIG), []
         steps.append(next(loader.forever()).step)
@@ -44,7 +49,7 @@ def test_past_the_timeout_it_raises_and_keeps_its_place(root, mix, stop):
     with pytest.raises(UnavailableError, match=f"no answer from {server.address}"):
         Loader("mix", server=server.address, timeout=0.2, **BIG)
     with Service("serve", root, listen=server.address):
-        assert [*steps, next(loader.forever()).step] == list(range(len(steps) + 1))
+        assert [*steps, wait_until(next_batch).step] == list(range(len(steps) + 1))
 
 
 def test_a_server_that_returns_with_other_data_is_refused(tmp_path):

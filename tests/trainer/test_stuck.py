@@ -18,6 +18,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support import (
+    SMALL,
     Process,
     Service,
     build,
@@ -38,7 +39,6 @@ from tokenreel.wire.channel import connect
 from tokenreel.wire.placement import preferred
 
 QUIET = {"stderr": subprocess.DEVNULL}
-SMALL = {"seq_len": 16, "global_batch_size": 64, "epoch_end": "carry", "device": "numpy"}
 
 
 @contextlib.contextmanager
@@ -232,8 +232,8 @@ def test_after_the_second_replica_freezes_the_first_is_asked_at_once(root, mix, 
         stack.enter_context(Service("serve", root, listen=first.address, **QUIET))
         second.send_signal(signal.SIGSTOP)
         seen += marks(loader.forever(), 10)
+        assert visited == [*addresses, first.address]
     assert seen == marks(Loader(mix, **SMALL).forever(), 25)
-    assert visited == [*addresses, first.address]
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 7])

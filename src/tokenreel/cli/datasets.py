@@ -76,14 +76,14 @@ def build(
 
 
 @command()
-@argument("dataset", metavar="DIR|URL")
+@argument("folder", metavar="DIR|URL")
 @options.as_json
-def info(dataset: str, as_json: bool) -> None:
+def info(folder: str, as_json: bool) -> None:
     """Show what a dataset holds."""
     from tokenreel.store.catalog import Catalog
     from tokenreel.values import plain
 
-    snapshot = Catalog().open(dataset)
+    snapshot = Catalog().open(folder)
     held, manifest = snapshot.info, snapshot.header
     if as_json:
         counts = {name: source.counts for name, source in manifest.sources.items()}
