@@ -55,7 +55,7 @@ if sys.platform == "linux":
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("corpus", nargs="?", type=Path, help="a folder of JSON Lines with a text key")
-parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
 parser.add_argument("--no-peers", action="store_true", help="they take 4 GB to install")
 parser.add_argument(
