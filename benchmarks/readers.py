@@ -73,7 +73,7 @@ def grain(flat, rows, seq_len):
     """Over the same memmap, without its threads, which make it slower."""
     import grain
 
-    dataset = grain.MapDataset.source(rows_of(flat, seq_len)).seed(0).shuffle().repeat()
+    dataset = grain.MapDataset.source(rows_of(flat, seq_len)).seed(0).shuffle().repeat(10**6)
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     return map(as_batch, dataset.batch(rows, batch_fn=np.stack).to_iter_dataset(options))
 
