@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.environments import python_of
 from benchmarks.measure import Bench, compare
 from benchmarks.shards import RUN, linked, stepped
+from tokenreel.store.records import read_head
 
 _DELAY = 0.003  # seconds
 _SHARDS = 150_000
@@ -25,7 +26,8 @@ def bench_latency(bench: Bench) -> None:
         print("\nThe section `latency` is left out: it needs /dev/fuse and libfuse 2.")
         return
     dataset = linked(bench.scratch, _SHARDS)
-    shards = [path.relative_to(dataset) for path in dataset.glob("shards/*/*-000*.tokens")]
+    listed = read_head(dataset).manifest.shards()
+    shards = [Path(shard.files["tokens"].path) for shard in listed]
     with (
         _mounted(dataset, bench.scratch / "slow", _DELAY) as slow,
         _mounted(dataset, bench.scratch / "quick", 0) as quick,

@@ -12,6 +12,7 @@ R = TypeVar("R")
 
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _MOST_THREADS = 64
+_SECTORS_A_PAGE = 8
 # In seconds. Threads cost more than they save, unless calls wait for longer than this.
 _PATIENCE = 1e-3
 _PATIENCE_A_CALL = 50e-6
@@ -41,7 +42,7 @@ def in_flight(call: Callable[[T], R], items: Sequence[T], on_disk: bool = False)
     return results
 
 
-def disk_activity() -> tuple[int, int]:
-    """It changes when this thread reads from a disk."""
+def disk_activity() -> int:
+    """About how many pages this thread has read from a disk."""
     usage = resource.getrusage(_THREAD)
-    return usage.ru_majflt, usage.ru_inblock
+    return usage.ru_majflt + usage.ru_inblock // _SECTORS_A_PAGE

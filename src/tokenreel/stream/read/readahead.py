@@ -15,7 +15,8 @@ from tokenreel.store.ranges.inflight import disk_activity
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.threads import in_background
 
-_PATIENCE = 64  # blocks that need no disk, after which the data counts as warm
+_PATIENCE = 4096  # spans that hardly need the disk, after which the data counts as warm
+_SPANS_A_MISS = 100  # announcing this many costs about as much as waiting for one page
 _AHEAD_OF_CACHE = 8  # blocks
 _HUNGRY_BYTES = 2**22  # only a fast reader asks for more than this in a block of several steps
 
@@ -60,7 +61,8 @@ class ReadAhead:
         if self._cold_for > 0 and self._array.mapped:
             self._array.announce(starts, lengths)
         ids = self._array.read(starts, lengths)
-        self._cold_for = _PATIENCE if disk_activity() != before else self._cold_for - 1
+        cold = (disk_activity() - before) * _SPANS_A_MISS > len(starts)
+        self._cold_for = _PATIENCE if cold else self._cold_for - len(starts)
         return block, ids
 
     def _from_bucket(self) -> tuple[RowBlock, NDArray[Any]]:
