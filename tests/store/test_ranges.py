@@ -1,7 +1,6 @@
 """Mapped memory and `pread` give the same bytes, and each stands in where the other cannot."""
 
 import errno
-import gc
 import os
 import shutil
 import subprocess
@@ -60,7 +59,6 @@ def test_no_more_is_mapped_than_the_limit_and_the_rest_is_read_all_the_same(link
     monkeypatch.setenv("TOKENREEL_READ_WITH", "mmap")
     monkeypatch.setattr(mappings, "MOST_MAPPED", 10 * mappings.LEAST_COUNTED)
     mappings.mappings.clear()
-    gc.collect()  # the traceback of an earlier error may hold some
     for renew_seconds in (60, 0):
         monkeypatch.setattr(mappings, "_RENEW_SECONDS", renew_seconds)
         assert marks(Loader(linked, **RUN), 2) == expected

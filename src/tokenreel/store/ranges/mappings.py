@@ -71,7 +71,8 @@ class Mappings:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._renewed = -float(_RENEW_SECONDS)
-        self.clear()
+        self._held: dict[Hashable, Mapping | None] = {}
+        self._size = 0
 
     def get(
         self, key: Hashable, open: Callable[[], BinaryIO], offset: int, size: int
@@ -87,7 +88,8 @@ class Mappings:
         return held.get(key)
 
     def clear(self) -> None:
-        self._held: dict[Hashable, Mapping | None] = {}
+        old, self._held = self._held, {}
+        old.clear()  # a stuck call to `get`, or its error's traceback, may still refer to it
         self._size = 0
 
     def _reserve(self, size: int) -> bool:
