@@ -215,4 +215,4 @@ def test_hints_are_given_while_the_disk_is_read_and_not_once_it_is_warm(mix, mon
 
     assert hinted_rows(lambda: 0) == 4096
     assert hinted_rows(iter(range(10**6)).__next__) == 4096
-    assert hinted_rows(iter(range(0, 10**6, 100)).__next__) == 20 * 4096
+    assert hinted_rows(iter(range(0, 10**7, 1000)).__next__) == 20 * 4096

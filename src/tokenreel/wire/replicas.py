@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import grpc
@@ -51,6 +52,15 @@ class Failure(NamedTuple):
         return cls(replica, f"no answer from {replica.address} in {seconds:.0f} s", None)
 
 
+@dataclass(frozen=True)
+class _Link(Generic[C]):
+    """A channel and its stubs. Making a stub on a channel that was just closed is a segfault."""
+
+    channel: grpc.Channel
+    client: C
+    health: Any
+
+
 class Replicas(Generic[C]):
     """The servers at some addresses. A name with several addresses stands for all of them.
 
@@ -73,7 +83,7 @@ class Replicas(Generic[C]):
         self._make_client = client
         self._security = security
         self._rank = rank
-        self._channels: dict[Replica, grpc.Channel] = {}
+        self._links: dict[Replica, _Link[C]] = {}
         self._unfit: dict[Replica, float] = {}  # when each may be gone back to; the latest is last
         self._rests: dict[Replica, float] = {}
         self._reported: dict[Replica, str] = {}
@@ -101,7 +111,7 @@ class Replicas(Generic[C]):
         return None
 
     def client(self, replica: Replica) -> C:
-        return self._make_client(Connection(self._channel(replica), self._security.metadata))
+        return self._link(replica).client
 
     def failed(self, replica: Replica, error: grpc.RpcError | TokenreelError) -> Failure:
         if isinstance(error, TokenreelError):
@@ -164,25 +174,27 @@ class Replicas(Generic[C]):
         return self._answers(call, timeout, everyone=True)
 
     def close(self) -> None:
-        with self._lock:
-            while self._channels:
-                self._channels.popitem()[1].close()
+        """It takes no lock, since the collector may call it on any thread."""
+        links, self._links = self._links, {}
+        for link in list(links.values()):
+            link.channel.close()
 
-    def _channel(self, replica: Replica) -> grpc.Channel:
-        with self._lock:
-            if replica not in self._channels:
-                self._channels[replica] = connect(replica.address, self._security.tls, replica.name)
-            return self._channels[replica]
+    def _link(self, replica: Replica) -> _Link[C]:
+        if link := self._links.get(replica):
+            return link
+        channel = connect(replica.address, self._security.tls, replica.name)
+        client = self._make_client(Connection(channel, self._security.metadata))
+        link = _Link(channel, client, health_pb2_grpc.HealthStub(channel))
+        return self._links.setdefault(replica, link)
 
     def _disconnect(self, replica: Replica) -> None:
         """A new channel tries at once, where this one would back off."""
-        with self._lock:
-            self._channels.pop(replica, None)
+        self._links.pop(replica, None)
 
     def _is_healthy(self, replica: Replica) -> bool:
         try:
-            stub: Any = health_pb2_grpc.HealthStub(self._channel(replica))
-            reply = stub.Check(health_pb2.HealthCheckRequest(), _HEALTH_SECONDS)
+            check = self._link(replica).health.Check
+            reply = check(health_pb2.HealthCheckRequest(), _HEALTH_SECONDS)
         except (grpc.RpcError, ValueError):  # the second if the loader has just been closed
             self._disconnect(replica)
             return False
