@@ -55,14 +55,19 @@ def test_any_spans_are_read_as_slices_of_the_files(linked, monkeypatch, way):
 
 @pytest.mark.skipif(not mappings.can_gather(), reason="needs Linux")
 def test_no_more_is_mapped_than_the_limit_and_the_rest_is_read_all_the_same(linked, monkeypatch):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(str(linked))
+
+    monkeypatch.setenv("TOKENREEL_READ_WITH", "pread")
     expected = marks(Loader(linked, **RUN), 2)
     monkeypatch.setenv("TOKENREEL_READ_WITH", "mmap")
     monkeypatch.setattr(mappings, "MOST_MAPPED", 10 * mappings.LEAST_COUNTED)
     mappings.mappings.clear()
+    before = mapped()
     for renew_seconds in (60, 0):
         monkeypatch.setattr(mappings, "_RENEW_SECONDS", renew_seconds)
         assert marks(Loader(linked, **RUN), 2) == expected
-        assert Path("/proc/self/maps").read_text().count(str(linked)) <= 10
+        assert mapped() - before <= 10
 
 
 def test_an_unknown_way_to_read_is_refused(mix, monkeypatch):
