@@ -50,7 +50,9 @@ class RemoteRoot:
         return Bucket(self._top, HASTY).children()[1]
 
     def _find(self, name: str) -> RemoteDataset | None:
-        dataset = self._datasets.setdefault(name, RemoteDataset(f"{self._top}/{name}", self._cache))
+        if not (dataset := self._datasets.get(name)):
+            new = RemoteDataset(f"{self._top}/{name}", self._cache)
+            dataset = self._datasets.setdefault(name, new)
         if dataset.exists():
             return dataset
         self._datasets.pop(name, None)

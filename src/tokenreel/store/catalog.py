@@ -56,8 +56,9 @@ class Catalog:
     def _open(self, root: Path, policy: FilePolicy) -> Snapshot:
         with self._locks.setdefault(root, threading.Lock()):
             known = self._snapshots.get(root)
-            self._snapshots[root] = known.refreshed() if known else Snapshot.open(root, policy)
-            return self._snapshots[root]
+            snapshot = known.refreshed() if known else Snapshot.open(root, policy)
+            self._snapshots[root] = snapshot
+            return snapshot
 
 
 def _at(base: Path, name: str) -> "Path | RemoteDataset":

@@ -135,9 +135,7 @@ class Partition:
 
     def _search(self, positions: Ints) -> Ints:
         """Guess by proportion, read that block, and narrow down. Most take one guess or two."""
-        shards = (
-            self.bases.searchsorted(positions, "right") - 1
-        )  # (positions,) as are the next five
+        shards = self.bases.searchsorted(positions, "right") - 1  # (positions,) like the next five
         first_parts = self.ends.starts[shards]
         low = first_parts.copy()  # each position is in one of the parts from `low` up to `high`
         high = self.ends.starts[shards + 1]

@@ -31,7 +31,8 @@ class Summary(NamedTuple):
 
 def load_summary(root: Path) -> Summary | None:
     """None unless the record that it was made from is still there, untouched."""
-    if (data := read_sealed(_path(root), "cache", seed_of(_name(root)))) is None:
+    path = _path(root)
+    if (data := read_sealed(path, "cache", seed_of(path.stem))) is None:
         return None
     try:
         summary = msgspec.msgpack.decode(data, type=Summary)
@@ -41,7 +42,8 @@ def load_summary(root: Path) -> Summary | None:
 
 
 def save_summary(root: Path, summary: Summary) -> None:
-    write_cached(_path(root), sealed(msgspec.msgpack.encode(summary), seed_of(_name(root))))
+    path = _path(root)
+    write_cached(path, sealed(msgspec.msgpack.encode(summary), seed_of(path.stem)))
 
 
 def making_summary(root: Path) -> contextlib.AbstractContextManager[object]:
@@ -54,9 +56,6 @@ def making_summary(root: Path) -> contextlib.AbstractContextManager[object]:
 
 
 def _path(root: Path) -> Path:
-    return cache_home() / _FOLDER / f"{_name(root)}.summary"
-
-
-def _name(root: Path) -> str:
     with Watched(root):
-        return hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:32]
+        name = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:32]
+    return cache_home() / _FOLDER / f"{name}.summary"

@@ -102,9 +102,8 @@ def _check_eos(root: Path, manifest: Manifest) -> None:
     if shard and eos is not None and not manifest.imported:
         dtype = DTYPES[manifest.dtype]
         file = shard.files["tokens"]
-        if np.fromfile(root / file.path, dtype, offset=file.size - dtype.itemsize).tolist() != [
-            eos
-        ]:
+        last = np.fromfile(root / file.path, dtype, offset=file.size - dtype.itemsize)
+        if last.tolist() != [eos]:
             raise DataError(f"the manifest of {root} is damaged: its eos_id is wrong. {REPAIR}")
 
 
