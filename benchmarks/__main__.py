@@ -10,6 +10,7 @@ from benchmarks import (
     bucket,
     building,
     cold,
+    curating,
     faults,
     formats,
     latency,
@@ -41,6 +42,10 @@ _SECTIONS = {
     "commands": waiting.bench_commands,
     "failover": faults.bench_failover,
     "bucket": bucket.bench_bucket,
+    "fields": curating.bench_fields,
+    "select": curating.bench_select,
+    "views": curating.bench_views,
+    "search": curating.bench_search,
 }
 if sys.platform == "linux":
     _SECTIONS |= {

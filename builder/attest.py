@@ -7,7 +7,7 @@ from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.reuse import compare
 from tokenreel.builder.vocabulary import find_vocabulary
-from tokenreel.errors import MismatchError
+from tokenreel.errors import MismatchError, require
 from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.values import digest
@@ -17,6 +17,10 @@ from tokenreel.wording import listed
 def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:
     """Check the recipe's hash and its tokenizer's, and read the inputs again to check theirs."""
     manifest = read_head(snapshot.root).manifest
+    require(
+        not manifest.selection,
+        f"{snapshot.root} was made by `tokenreel select`, not from a recipe.",
+    )
     build = manifest.builds[-1]
     recorded, given = build.recipe, recipe.canonical()
     if digest(recorded) != build.recipe_sha256:

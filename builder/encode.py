@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from tokenreel.builder.fields import FirstSeen, write_shard_fields
 from tokenreel.builder.fim import Framer, Tokens
 from tokenreel.builder.inputs.records import Blank, Broken, Record
 from tokenreel.builder.receipts import Fingerprint, hash_texts
@@ -62,6 +64,7 @@ class Outcome(NamedTuple):
     complete: bool  # False if the training budget was met inside the last of those pieces
     skipped: list[Fault]
     failure: Fault | TokenreelError | None
+    first_values: Sequence[FirstSeen] = ()
 
 
 def encode_unit(task: Task) -> Outcome:
@@ -110,6 +113,8 @@ class _Encoder:
         self._framer = fim and Framer(fim, self._tokenizer, info.special_ids, self._wrapping)
         self._room = {split: task.limits.get(split, math.inf) for split in SPLITS}
         self._writers: dict[Split, ShardWriter] = {}
+        self._fields = task.source.named_fields
+        self._values: dict[Split, list[tuple[Sequence[Any], str, int]]] = {s: [] for s in SPLITS}
         self._counts: Counter[str] = Counter()
         self._fingerprints: list[Fingerprint] = []  # one for each piece begun
         self._skipped: list[Fault] = []
@@ -161,7 +166,7 @@ class _Encoder:
         framed = self._frames(records, keys, splits, names[owners[0]]) if records else {}
         documents: dict[Split, list[tuple[Tokens, str, int, str | None]]] = {s: [] for s in SPLITS}
         fates, transformed = [], 0
-        for index, (number, text, name) in enumerate(records):
+        for index, (number, text, name, values) in enumerate(records):
             if room["train"] <= 0:
                 break
             split = splits[index]
@@ -169,6 +174,9 @@ class _Encoder:
                 fates.append("written")
                 for tokens, rearranged in frames:
                     documents[split].append((tokens, names[owners[index]], number, name))
+                    if self._fields:
+                        row = values or [None] * len(self._fields)
+                        self._values[split].append((row, names[owners[index]], number))
                     room[split] -= len(tokens) + wrapping
                     transformed += rearranged
             elif isinstance(text, Broken):
@@ -203,7 +211,7 @@ class _Encoder:
         """By index, the documents that each record would become: one, unless it is chunked."""
         texts = {
             index: text
-            for index, (_, text, _) in enumerate(records)
+            for index, (_, text, _, _) in enumerate(records)
             if isinstance(text, str) and text and not text.isspace()
             if self._room[splits[index]] > 0
         }
@@ -236,8 +244,17 @@ class _Encoder:
 
     def _outcome(self, complete: bool) -> Outcome:
         shards = {split: writer.finish() for split, writer in self._writers.items()}
+        firsts = []
+        for split, shard in shards.items() if self._fields else ():
+            stem = unit_stem(split, self._task.number)
+            columns = zip(*self._values[split], strict=True)
+            made = write_shard_fields(self._task.folder, stem, self._fields, *columns)
+            shards[split] = replace(shard, files=shard.files | {"fields": made.file})
+            self._counts.update(made.counts)
+            firsts += made.firsts
         readings = [(read.items, read.hexdigest()) for read in self._fingerprints]
-        return Outcome(shards, dict(+self._counts), readings, complete, self._skipped, None)
+        counts = dict(+self._counts)
+        return Outcome(shards, counts, readings, complete, self._skipped, None, sorted(firsts))
 
 
 def _why_skipped(text: str | Blank | None, past_cap: bool) -> str:

@@ -125,7 +125,7 @@ def _existing(job: Import) -> tuple[int, Manifest | None]:
     numbers = record_numbers(job.out)
     if job.force:
         return max(numbers, default=-1), None
-    if numbers and (head := read_head(job.out)).manifest.imported:
+    if numbers and (head := read_head(job.out)).manifest.imported and not head.manifest.selection:
         try:
             Snapshot.open(job.out).check_sizes()
         except DataError as error:

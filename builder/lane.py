@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenreel.builder.encode import Fault, Outcome, Task, encode_unit
+from tokenreel.builder.fields import FieldTypes
 from tokenreel.builder.inputs.formats import place
 from tokenreel.builder.progress import Observer
 from tokenreel.builder.receipts import Reading, Receipt, Remaining
@@ -42,6 +43,7 @@ class Workshop(NamedTuple):
     pool: Workers
     observer: Observer
     bucket: str | None  # where workers put shards, if not in the writer's folder
+    field_types: FieldTypes
 
 
 class Lane:
@@ -203,6 +205,9 @@ class Lane:
         if failure:
             raise failure
 
+        inputs = {piece.input.name: piece.input for piece in task.pieces}
+        for line, name, field, kind in outcome.first_values:
+            self._shop.field_types.add(field, kind, place(inputs[name], line + line_offset))
         readings = []
         for index, (items, sha256) in enumerate(outcome.readings):
             input, part, _, _, last = task.pieces[index]

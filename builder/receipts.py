@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -47,7 +47,7 @@ class Fingerprint:
         self.items = 0
 
     def add(self, records: Sequence[Record], keys: Sequence[bytes]) -> None:
-        names = ((name or "").encode() for _, _, name in records)
+        names = ((name or "").encode() for _, _, name, _ in records)
         self._hash.update(b"".join(map(b"%b%b\n".__mod__, zip(keys, names, strict=True))))
         self.items += len(records)
 
@@ -61,7 +61,7 @@ def hash_texts(records: list[Record], seed: int) -> tuple[list[bytes], list[int]
     Lone surrogates become U+FFFD, in place. The indexes of those records are returned too.
     """
     keys, mended = [], []
-    for index, (number, text, name) in enumerate(records):
+    for index, (number, text, name, fields) in enumerate(records):
         if not isinstance(text, str):
             keys.append(b"broken" if isinstance(text, Broken) else b"blank" if text else b"null")
             continue
@@ -69,7 +69,7 @@ def hash_texts(records: list[Record], seed: int) -> tuple[list[bytes], list[int]
             data = text.encode()
         except UnicodeEncodeError:
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            records[index], data = (number, text, name), text.encode()
+            records[index], data = (number, text, name, fields), text.encode()
             mended.append(index)
         keys.append(xxhash.xxh3_128_digest(data, seed))
     return keys, mended
@@ -92,7 +92,7 @@ def remaining(
     reread: Reread = "touched",
 ) -> Remaining:
     """Check what was read against the inputs now. `reread` says which to read again for that."""
-    known = {input.path: input for input in inputs} | {input.name: input for input in inputs}
+    known = known_inputs(inputs)
     unread = {input.name: input for input in inputs}
     started, resume, differences = [], Resume(), []
     for readings in _by_input(root, receipts):
@@ -112,10 +112,34 @@ def remaining(
     return Remaining(started + list(unread.values()), resume, differences)
 
 
+def known_inputs(inputs: Sequence[Input]) -> dict[str, Input]:
+    """By the name or the path that a reading may have."""
+    return {input.path: input for input in inputs} | {input.name: input for input in inputs}
+
+
+def read_receipt(root: Path, file: File) -> Receipt:
+    return msgspec.json.decode(read_checked(root, file), type=Receipt)
+
+
+def reads_as(
+    records: Iterator[Record],
+    reading: Reading,
+    seed: int,
+    each: Callable[[list[Record]], object] = len,
+) -> bool:
+    """Whether the next records are those of a reading. `each` sees them, some at a time."""
+    fingerprint = Fingerprint()
+    covered = itertools.islice(records, reading.items)
+    while batch := list(itertools.islice(covered, 32)):
+        fingerprint.add(batch, hash_texts(batch, seed)[0])
+        each(batch)
+    return fingerprint.hexdigest() == reading.sha256
+
+
 def _by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
     readings: list[Reading] = []
     for file in receipts:
-        for reading in msgspec.json.decode(read_checked(root, file), type=Receipt).readings:
+        for reading in read_receipt(root, file).readings:
             readings.append(reading)
             if reading.last:
                 yield readings
@@ -127,14 +151,9 @@ def _by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
 def _reads_the_same(input: Input, readings: list[Reading], source: SourceRecipe, seed: int) -> bool:
     records = read_records(input, source)
     try:
-        for reading in readings:
-            fingerprint = Fingerprint()
-            covered = itertools.islice(records, reading.items)
-            while batch := list(itertools.islice(covered, 32)):
-                fingerprint.add(batch, hash_texts(batch, seed)[0])
-            if fingerprint.hexdigest() != reading.sha256:
-                return False
-        return not readings[-1].last or all(text is Blank.LINE for _, text, _ in records)
+        if not all(reads_as(records, reading, seed) for reading in readings):
+            return False
+        return not readings[-1].last or all(text is Blank.LINE for _, text, _, _ in records)
     except InputError:
         if input.remote:  # more likely the network than the file
             raise

@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr, replace
 
 from tokenreel.errors import UsageError
 from tokenreel.parsing import parse_count, read_mapping
+from tokenreel.store.fields import TAKEN_NAMES, TAKEN_NAMES_WITH_STATE, Field
 from tokenreel.store.manifest import Split
 from tokenreel.values import Value, check_name, convert
 
@@ -52,6 +53,7 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
     delimiter: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
     quotes: bool = True
     fim: Fim | None = None
+    fields: tuple[str, ...] | str = ()
 
     def __post_init__(self) -> None:
         for key in ("inputs", "validation_inputs", "test_inputs"):
@@ -64,6 +66,9 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
             raise UsageError("`inputs` is empty. Name a file, a folder or a glob.")
         if self.weight is not None and not 0 < self.weight < math.inf:
             raise UsageError(f"the weight is {self.weight}. Use a finite number above zero.")
+        listed = self.fields.split(",") if isinstance(self.fields, str) else self.fields
+        force_setattr(self, "fields", tuple(filter(None, map(str.strip, listed))))
+        _check_fields(self.named_fields)
         if self.encoding:
             try:
                 "".encode(self.encoding)
@@ -74,6 +79,17 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
                 ) from None
 
     @property
+    def named_fields(self) -> list[Field]:
+        """By name. One with no path is to be dropped."""
+        pairs = (text.partition("=") for text in self.fields)
+        return sorted(
+            Field(first.strip(), path.strip())
+            if renamed
+            else Field(first.rpartition(".")[2], first)
+            for first, renamed, path in pairs
+        )
+
+    @property
     def feeds(self) -> dict[Split, Sequence[str]]:
         """The inputs given for each split, in the order that they are read."""
         feeds: dict[Split, Sequence[str]] = {
@@ -82,6 +98,18 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
             "train": self.inputs,
         }
         return {split: paths for split, paths in feeds.items() if paths}
+
+
+def _check_fields(fields: Sequence[Field]) -> None:
+    """SQL does not tell names apart by their case."""
+    taken = {*TAKEN_NAMES, *TAKEN_NAMES_WITH_STATE, ""}
+    for name, path in fields:
+        if name.lower() in taken or not name.isprintable():
+            raise UsageError(
+                f"the field {path!r} cannot have the column {name!r}. Give it another, as in "
+                f"`--fields record_{name}={path}`."
+            )
+        taken.add(name.lower())
 
 
 class HeldOut(Value, frozen=True, omit_defaults=True):
@@ -121,6 +149,8 @@ class Recipe(Value, frozen=True, omit_defaults=True):
     def _check(self) -> None:
         for name in self.sources:
             check_name(name, "source")
+        columns = {field.name for source in self.sources.values() for field in source.named_fields}
+        _check_fields([Field(name, name) for name in sorted(columns)])
         unweighted = self.sources.keys() - self.weights.keys()
         if unweighted and (self.weights or (self.tokens and len(self.sources) > 1)):
             raise UsageError(
@@ -164,7 +194,8 @@ class Recipe(Value, frozen=True, omit_defaults=True):
 
     def canonical(self) -> dict[str, Any]:
         """What decides the dataset's content, without defaults. This is what is hashed."""
-        content = replace(self, on_error="fail", frozen=False)
+        sources = {name: replace(source, fields=()) for name, source in self.sources.items()}
+        content = replace(self, sources=sources, on_error="fail", frozen=False)
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(content, order="sorted"))
         return fields
 

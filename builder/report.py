@@ -1,6 +1,7 @@
 """What a finished build made, and what became of every record that it read."""
 
 from tokenreel.builder.recipe import Recipe
+from tokenreel.store.fields import counted
 from tokenreel.store.manifest import SPLITS
 from tokenreel.store.snapshot import Info, Snapshot
 from tokenreel.values import Value
@@ -55,6 +56,13 @@ def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
                 warnings.append(
                     f"the {split} split of source {name} fell short: {held.tokens:,} tokens of "
                     f"the {budget:,} asked for."
+                )
+    for name, source in sorted(snapshot.header.sources.items()):
+        for field, kinds in counted(source.counts).items():
+            if kinds.keys() <= {"null"}:
+                warnings.append(
+                    f"no record of source {name} has the field {field.path!r}, so it is null "
+                    "throughout. Check its spelling; a nested one is written a.b."
                 )
     keys = ("records", "written", *_SKIPS, *_REMARKS)
     counts = {

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
-from tokenreel.builder.inputs.records import Blank, Broken
+from tokenreel.builder.inputs.records import Blank, Broken, bare
 from tokenreel.builder.receipts import Remaining, Reread, remaining
 from tokenreel.builder.recipe import Recipe, SourceRecipe
 from tokenreel.builder.vocabulary import Vocabulary
@@ -17,8 +17,8 @@ from tokenreel.store.manifest import SPLITS, Manifest, Source, Split
 from tokenreel.store.writer import tokenizer_file
 from tokenreel.values import convert
 
-# A source may gain inputs and change its share. The rest decides what its tokens are.
-_MAY_CHANGE = ("inputs", "validation_inputs", "test_inputs", "weight")
+# A source may gain inputs and fields, and change its share. The rest decides what its tokens are.
+_MAY_CHANGE = ("inputs", "validation_inputs", "test_inputs", "weight", "fields")
 
 
 class Comparison(NamedTuple):
@@ -36,7 +36,7 @@ def check_first_records(recipe: Recipe, listing: Listing) -> None:
     for name, source in recipe.sources.items():
         input = listing.inputs[name]["train"][0]
         records = (record for record in read_records(input, source) if record[1] is not Blank.LINE)
-        number, text, _ = next(records, (0, None, None))
+        number, text, _, _ = next(records, bare(0, None))
         if isinstance(text, Broken) and (text.fatal or recipe.on_error == "fail"):
             raise InputError(f"{place(input, number)}: {text.reason}. Nothing was deleted.")
 

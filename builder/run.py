@@ -11,18 +11,22 @@ from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
 from tokenreel.builder.cluster import Cluster
+from tokenreel.builder.fields import FieldTypes
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.lane import Workshop
 from tokenreel.builder.lease import Watcher, heartbeat
 from tokenreel.builder.mirror import Mirror
 from tokenreel.builder.progress import Control, Observer, Stopped
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.refill import lacking_fields, refilled, with_kept_fields
 from tokenreel.builder.report import Report, make_report
 from tokenreel.builder.reuse import Comparison, check_first_records, compare, holds_tokens
 from tokenreel.builder.schedule import Schedule
 from tokenreel.builder.vocabulary import describe, find_vocabulary, warm_up
 from tokenreel.errors import BuildError, DataError, MismatchError, TokenreelError, UsageError
 from tokenreel.pool import Pool, usable_cores
+from tokenreel.scheduler import running
+from tokenreel.store.fields import kinds_by_name
 from tokenreel.store.manifest import FORMAT, Build, Manifest, TokenizerInfo
 from tokenreel.store.records import read_head, record_numbers
 from tokenreel.store.shard import dtype_for
@@ -112,6 +116,11 @@ class _Run:
                     f"{self._root} was built from something else: "
                     f"{listed(comparison.differences)}. Use another --out, or --force to rebuild."
                 )
+            self._recipe = with_kept_fields(self._job.recipe, old)
+            if old and lacking_fields(old, self._recipe):
+                cached = False
+                self._add_fields(last, old, listing)
+                continue
             same = old is not None and old.builds[-1].recipe_sha256 == self._recipe_sha256
             if old and same and old.status == "complete" and not comparison.work:
                 if len(record_numbers(self._root)) > 1 or (self._root / "staging").exists():
@@ -127,9 +136,19 @@ class _Run:
         self._mirror.finish()
         return make_report(Snapshot.open(self._root, self._mirror.policy), self._recipe, cached)
 
+    def _add_fields(self, last: int, old: Manifest, listing: Listing) -> None:
+        workers, scheduler, _ = self._job.resources
+        note = self._observer.note
+        note("reading the inputs again for their fields")
+        with contextlib.suppress(Superseded), running(scheduler, workers) as submit:
+            dataset = str(self._job.out)
+            manifest = refilled(self._root, dataset, old, self._recipe, listing, submit, note)
+            with contextlib.closing(Writer(self._root, last)) as writer:
+                writer.claim(manifest, None)
+
     def _stored_differences(self, root: Path, stored: Manifest) -> list[str]:
-        if stored.imported:
-            return ["it was imported"]
+        if stored.imported or stored.selection:
+            return ["it was selected" if stored.selection else "it was imported"]
         if not holds_tokens(stored):
             return []
         listing = self._list(stored)
@@ -164,8 +183,9 @@ class _Run:
         if self._watcher.live_writer(head.number):
             return self._wait_for_turn()
         manifest = head.manifest
-        if manifest.imported:
-            self._refuse_unless_forced("was made by `tokenreel import`")
+        if manifest.imported or manifest.selection:
+            maker = "select" if manifest.selection else "import"
+            self._refuse_unless_forced(f"was made by `tokenreel {maker}`")
         if not holds_tokens(manifest) and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
             return head.number, None
         if self._recipe.frozen and manifest.builds[-1].recipe_sha256 != self._recipe_sha256:
@@ -261,7 +281,10 @@ class _Run:
         self, last: int, manifest: Manifest, comparison: Comparison, pool: Pool | Cluster
     ) -> None:
         with contextlib.closing(Writer(self._root, last)) as writer:
-            shop = Workshop(self._recipe, manifest, writer, pool, self._observer, self._bucket)
+            types = FieldTypes(kinds_by_name(manifest.sources.values()), self._observer.note)
+            shop = Workshop(
+                self._recipe, manifest, writer, pool, self._observer, self._bucket, types
+            )
             schedule, claimed = Schedule(shop, comparison.work), False
             try:
                 with heartbeat(writer.staging, lambda: schedule.progress):

@@ -20,6 +20,7 @@ class RemoteRoot:
     reading_threads = 64  # each waits a round trip for its rows
 
     def __init__(self, url: str, cache: Cache) -> None:
+        self._url = Bucket(url).url
         self._top, self._only = url.rstrip("/"), ""
         if Bucket(url).list("manifest"):  # also shows at once whether the bucket can be read
             self._top, _, self._only = self._top.rpartition("/")
@@ -51,7 +52,7 @@ class RemoteRoot:
 
     def _find(self, name: str) -> RemoteDataset | None:
         if not (dataset := self._datasets.get(name)):
-            new = RemoteDataset(f"{self._top}/{name}", self._cache)
+            new = RemoteDataset(f"{self._top}/{name}", self._cache, within=self._url)
             dataset = self._datasets.setdefault(name, new)
         if dataset.exists():
             return dataset

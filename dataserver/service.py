@@ -26,7 +26,7 @@ from tokenreel.store.ranges.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
 from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.read.stream import Request
-from tokenreel.stream.read.traffic import warning
+from tokenreel.stream.read.warnings import warning
 from tokenreel.threads import Threads
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
@@ -237,7 +237,7 @@ class DataService:
 
 @functools.lru_cache(maxsize=64)
 def _log_once(dataset: str, warning: str) -> None:
-    event("no checksums", logging.WARNING, dataset=dataset, warning=warning)
+    event("plan warning", logging.WARNING, dataset=dataset, warning=warning)
 
 
 def _max_steps(request: pb.StreamBatchesRequest | pb.ListRowsRequest) -> int | None:

@@ -1,12 +1,16 @@
 """Checks on what a program passes to a loader."""
 
+import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from tokenreel.errors import UsageError, require
+from tokenreel.store.lists import as_wanted, read_list
+from tokenreel.store.origins import Wanted
 from tokenreel.stream.amend import Amendment
 from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.locate import Location
@@ -16,10 +20,15 @@ from tokenreel.values import Value, check_text, convert
 
 V = TypeVar("V", bound=Value)
 DocumentName = Document | Location | tuple[str, int]
+Id = str | int
 
 
 def amendment(
-    position: Position, step: int | None, skip: range | None, quarantine: object, **changes: Any
+    position: Position,
+    step: int | None,
+    skip: range | None,
+    quarantine: Iterable[object],
+    **changes: Any,
 ) -> Amendment:
     """The arguments of `Loader.amend`, checked, and in the same form on every rank."""
     now = position.next_step
@@ -30,7 +39,7 @@ def amendment(
     fields = changes | {
         "step": now if step is None else whole("step", step, now),
         "skip": as_steps("skip", skip),
-        "quarantine": list(map(as_reference, _several(quarantine))),
+        "quarantine": list(map(as_reference, quarantine)),
     }
     change = query(fields, Amendment, "amend")
     return replace(change, quarantine=tuple(sorted(set(change.quarantine))))
@@ -59,10 +68,25 @@ def as_steps(name: str, steps: range | None) -> Steps | None:
     return Steps(steps.start, min(steps.stop, 2**60))
 
 
-def _several(documents: object) -> Iterable[object]:
-    if documents is None:
-        return ()
-    return documents if isinstance(documents, Iterable) else [documents]
+def several(names: object) -> list[object]:
+    """One name or many, as a list."""
+    if isinstance(names, Iterable) and not isinstance(names, str | bytes):
+        return list(names)
+    return [] if names is None else [names]
+
+
+def by_id_or_not(names: object) -> tuple[list[Wanted], list[object]]:
+    """Names of documents: the ids, with those in any `Path`, and then the others."""
+    wanted: list[Wanted] = []
+    others = []
+    for name in several(names):
+        if isinstance(name, os.PathLike):
+            wanted += read_list(name)
+        elif isinstance(name, str | numbers.Integral):
+            wanted.append(as_wanted(name))
+        else:
+            others.append(name)
+    return wanted, others
 
 
 def as_reference(document: object) -> dict[str, Any]:
@@ -72,7 +96,7 @@ def as_reference(document: object) -> dict[str, Any]:
         document = document.source, document.number
     if not isinstance(document, tuple | list) or len(document) != 2:
         raise UsageError(
-            f"{document!r} does not name a document. Give one from `explain` or `locate`, "
+            f"{document!r} does not name a document. Give an id, one from `explain` or `locate`, "
             "or a (source, number) pair."
         )
     return {"source": document[0], "number": document[1]}

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, Self, Unpack, cast
 
 from tokenreel.arrays import Ints
-from tokenreel.errors import MismatchError, TokenreelError, UsageError, require
+from tokenreel.errors import MismatchError, TokenreelError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
 from tokenreel.store.token_bytes import token_bytes
 from tokenreel.stream.amend import Amended
-from tokenreel.stream.inspect.explain import Explanation, StepQuery
-from tokenreel.stream.inspect.locate import DocumentQuery, Location
 from tokenreel.stream.plan.derived import held_out_settings, plans_by_source
 from tokenreel.stream.plan.following import plan_to_keep
 from tokenreel.stream.plan.ordering import Ordering
@@ -22,10 +21,9 @@ from tokenreel.stream.plan.state import SavedPlan, read_state, restore_state
 from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
 from tokenreel.trainer.arguments import (
     DocumentName,
+    Id,
     amendment,
-    as_reference,
-    as_steps,
-    query,
+    by_id_or_not,
     whole,
 )
 from tokenreel.trainer.backends.base import Backend
@@ -34,20 +32,19 @@ from tokenreel.trainer.delivery import Delivery
 from tokenreel.trainer.devices import device_for
 from tokenreel.trainer.opening import first_plan, open_backend
 from tokenreel.trainer.pace import Pace
-from tokenreel.trainer.paging import whole_digest, whole_explanation
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.prefetch import Prefetcher
+from tokenreel.trainer.questions import Questions
 from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks, misuse
 from tokenreel.trainer.saved.states import find_state
 from tokenreel.trainer.step import Step
 from tokenreel.trainer.summary import warn_of_training_mix
-from tokenreel.values import Value, plain
+from tokenreel.values import Value, digest, plain
 from tokenreel.wire.security import Tls
-from tokenreel.wording import file_name
 
 
-class Loader:
+class Loader(Questions):
     """One rank's batches of a run, and its place in that run.
 
         loader = Loader("data/corpus", seq_len=2048, global_batch_size=256)
@@ -272,7 +269,7 @@ class Loader:
         sources: Mapping[str, str] | None = None,
         global_batch_size: int | None = None,
         skip: range | None = None,
-        quarantine: Iterable[DocumentName] | None = None,
+        quarantine: Iterable[DocumentName | Id | Path] | Id | Path | None = None,
         step: int | None = None,
     ) -> int:
         """Change the run from the next step on, or from `step`. Gives the first step that differs.
@@ -282,6 +279,7 @@ class Loader:
         position = self._position
         agreement = self._delivery.agreement
         try:
+            ids, documents = by_id_or_not(quarantine)
             change = amendment(
                 position,
                 weights=weights,
@@ -289,14 +287,14 @@ class Loader:
                 sources=sources or {},
                 global_batch_size=global_batch_size,
                 skip=skip,
-                quarantine=quarantine,
+                quarantine=documents,
                 step=step,
             )
         except TokenreelError as error:  # the other ranks must not be left waiting
             agreement.on_amendment(position, {"amend's error": str(error)})
             raise
-        agreement.on_amendment(position, plain(change))
-        amended: Amended = agreement.first_decides(lambda: self._ask(change))
+        agreement.on_amendment(position, plain(change) | {"the hash of the ids": digest(ids)})
+        amended: Amended = agreement.first_decides(lambda: self._amended(change, ids))
         ordering = ordering_of(amended.plan)
         self._pace.check(ordering, position.next_step, position.max_steps)
         self._delivery.prefetcher.discard()
@@ -304,45 +302,7 @@ class Loader:
         position.settle()
         return amended.step
 
-    # Questions about any step.
-
-    def explain(self, step: int, *, world_size: int | None = None) -> Explanation:
-        """Any step's rows over all ranks, with their documents' origins and text."""
-        fields = {"step": step, "world_size": self._world_size(world_size)}
-        return whole_explanation(self._ask, query(fields, StepQuery, "explain"))
-
-    def locate(
-        self,
-        document: DocumentName | None = None,
-        *,
-        id: str | int | None = None,
-        input: str | os.PathLike[str] | None = None,
-        line: int | None = None,
-        steps: range | None = None,
-        world_size: int | None = None,
-    ) -> list[Location]:
-        """Each matching document, with the steps and rows that have it.
-
-        Without `steps`, it looks up to `max_steps`, or else through the next whole pass.
-        """
-        if steps is None and self._position.max_steps is not None:
-            steps = range(self._position.max_steps)
-        fields = {
-            "id": None if id is None else str(id).encode(errors="replace").decode(),
-            "input": input and file_name(input),
-            "line": line,
-            "document": None if document is None else as_reference(document),
-            "steps": as_steps("steps", steps),
-            "step": self.step,
-            "world_size": self._world_size(world_size),
-        }
-        return list(self._ask(query(fields, DocumentQuery, "locate")).locations)
-
-    def digest(self, steps: range) -> int:
-        """The sum of `batch.digest` over these steps and all ranks, modulo 2**64."""
-        if not (left := as_steps("steps", steps)):
-            raise UsageError("give a range of steps, such as range(100, 200).")
-        return whole_digest(self._ask, left)
+    # The rows of an epoch.
 
     def row_ids(self, epoch: int | None = None) -> Iterator[tuple[str, int]]:
         """The (source, id) of each row that an epoch delivers, in order, over all ranks."""

@@ -14,9 +14,11 @@ from tokenreel.builder.inputs.records import (
     Broken,
     Record,
     as_text,
+    bare,
     no_such_key,
 )
 from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.store.fields import Cell
 
 _DELIMITERS = ",\t;|"
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -57,38 +59,42 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
             reason = (
                 f"{no_such_key(source.text_key, keys).reason}, or delete lines above the header"
             )
-            yield before + 1, Broken(reason, fatal=True), None
+            yield bare(before + 1, Broken(reason, fatal=True))
             return
-        if keys.count(source.text_key) > 1:
-            reason = f"two columns are called {source.text_key!r}; rename one"
-            yield before + 1, Broken(reason, fatal=True), None
-            return
+        paths = [field.path for field in source.named_fields]
+        for key in (source.text_key, *paths):
+            if keys.count(key) > 1:
+                reason = f"two columns are called {key!r}; rename one"
+                yield bare(before + 1, Broken(reason, fatal=True))
+                return
+        fields_at = [keys.index(path) if path in keys else None for path in paths]
         text_at = keys.index(source.text_key)
         id_at = keys.index(source.id_key) if source.id_key in keys else None
         number = before + rows.line_num + 1
         for row in rows:
             if len(row) == len(keys):
-                yield _record(number, row[text_at], None if id_at is None else row[id_at])
+                fields = [Cell(row[at]) if at is not None and row[at] else None for at in fields_at]
+                yield _record(number, row[text_at], None if id_at is None else row[id_at], fields)
             elif any(field.strip() for field in row):
                 reason = f"it has {len(row)} fields and the header has {len(keys)}"
                 if not lines.whole:
                     reason += ". It has no line end, so the file may be cut"
-                yield number, Broken(reason, fatal=not lines.whole), None
+                yield bare(number, Broken(reason, fatal=not lines.whole))
             number = before + rows.line_num + 1
     except OverflowError:
-        yield number, TOO_LARGE._replace(fatal=True), None
+        yield bare(number, TOO_LARGE._replace(fatal=True))
     except csv.Error as error:
         reason = (
             f"the file is cut, or its quotes do not pair up ({error}). If quotes are ordinary "
             "characters in this file, set `quotes: false` in a recipe"
         )
-        yield number, Broken(reason, fatal=True), None
+        yield bare(number, Broken(reason, fatal=True))
 
 
-def _record(number: int, text: str, name: str | None) -> Record:
+def _record(number: int, text: str, name: str | None, fields: list[Cell | None]) -> Record:
     if any(not field.isascii() and _UNDECODED.search(field) for field in (text, name or "")):
-        return number, NOT_UTF8, None
-    return number, as_text(text, "the text"), name or None
+        return bare(number, NOT_UTF8)
+    return number, as_text(text, "the text"), name or None, fields
 
 
 def _delimiter(header: str, usual: str, text_key: str) -> str:

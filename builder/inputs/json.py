@@ -16,7 +16,8 @@ from tokenreel.builder.inputs.records import (
     Blank,
     Broken,
     Record,
-    field_reader,
+    bare,
+    record_reader,
 )
 from tokenreel.builder.recipe import SourceRecipe
 
@@ -31,17 +32,17 @@ def is_spread(text: io.BufferedReader) -> bool:
 
 
 def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator[Record]:
-    record = field_reader(source.text_key, source.id_key)
+    record = record_reader(source)
     for number, line in enumerate(lines, 1):
         if line is None:
-            yield number, TOO_LARGE, None
+            yield bare(number, TOO_LARGE)
             continue
         try:
             value = _decode(line)
         except (ValueError, msgspec.DecodeError, RecursionError):
             value = _second_look(line)
             if isinstance(value, Broken | Blank):
-                yield number, value, None
+                yield bare(number, value)
                 continue
         yield record(number, value)
 
@@ -67,18 +68,18 @@ def _second_look(line: bytes) -> Any:
 
 def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
     """Records are numbered by row. Nothing after a syntax error can be trusted."""
-    record, scanner, number = field_reader(source.text_key, source.id_key), _Scanner(text), 0
+    record, scanner, number = record_reader(source), _Scanner(text), 0
     try:
         for value in scanner.elements() if scanner.peek() == "[" else scanner.values():
             number += 1
             yield record(number, value)
     except UnicodeDecodeError:
-        yield number + 1, NOT_UTF8._replace(fatal=True), None
+        yield bare(number + 1, NOT_UTF8._replace(fatal=True))
     except OverflowError:
-        yield number + 1, Broken(f"{TOO_LARGE.reason}, or is not valid JSON", fatal=True), None
+        yield bare(number + 1, Broken(f"{TOO_LARGE.reason}, or is not valid JSON", fatal=True))
     except (ValueError, RecursionError) as error:
         reason = f"the file is cut, or is not valid JSON at line {scanner.line} ({_said(error)})"
-        yield number + 1, Broken(reason, fatal=True), None
+        yield bare(number + 1, Broken(reason, fatal=True))
 
 
 def _said(error: Exception) -> str:

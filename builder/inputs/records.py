@@ -2,9 +2,10 @@
 
 import enum
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tokenreel.builder.recipe import SourceRecipe
 from tokenreel.wording import listed
 
 # Ten times "War and Peace". Tokenizing takes up to 15 times a text's size in memory, or 120 times
@@ -37,8 +38,8 @@ class Blank(enum.Enum):
     LINE = 0  # not a record, but it has a line number
 
 
-# The line or row number, the text (None if null), and the record's own id.
-Record = tuple[int, str | Broken | Blank | None, str | None]
+# The line or row number, the text (None if null), the record's own id, and its fields' values.
+Record = tuple[int, str | Broken | Blank | None, str | None, Sequence[Any]]
 
 TOO_LARGE = Broken(
     f"the record is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, the limit on one document"
@@ -53,21 +54,34 @@ def no_such_key(text_key: str, found: Iterable[str], fatal: bool = False) -> Bro
     return Broken(f"there is no key {text_key!r} (found: {keys}); set --text-key", fatal)
 
 
-def field_reader(text_key: str, id_key: str) -> Callable[[int, Any], Record]:
+def bare(number: int, content: str | Broken | Blank | None) -> Record:
+    """A record with no id and no fields."""
+    return number, content, None, ()
+
+
+def record_reader(source: SourceRecipe) -> Callable[[int, Any], Record]:
     """Makes records from parsed values: objects, or bare strings."""
+    text_key, id_key = source.text_key, source.id_key
+    paths = [field.path for field in source.named_fields]
 
     def read(number: int, value: Any) -> Record:
         if not isinstance(value, dict):
-            return number, as_text(value, "the record"), None
+            return bare(number, as_text(value, "the record"))
         text, name = value.get(text_key), value.get(id_key)
+        fields = [_field(value, path) for path in paths] if paths else ()
         if type(text) is str and len(text) < _SURELY_SMALL and "." not in id_key:
-            return number, text, as_id(name)  # the usual case, in the fewest calls
+            return number, text, as_id(name), fields  # the usual case, in the fewest calls
         text = _look_up(value, text_key)
         if text is _MISSING:
-            return number, no_such_key(text_key, _keys(value)), None
-        return number, as_text(text, repr(text_key)), as_id(_look_up(value, id_key))
+            return bare(number, no_such_key(text_key, _keys(value)))
+        return number, as_text(text, repr(text_key)), as_id(_look_up(value, id_key)), fields
 
     return read
+
+
+def _field(record: dict[str, Any], path: str) -> Any:
+    value = _look_up(record, path)
+    return None if value is _MISSING else value
 
 
 def as_text(value: Any, what: str) -> str | Broken | None:

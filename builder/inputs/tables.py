@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only the text and id columns are read, a few rows at a time."""
+"""Parquet and Arrow. Only the columns that are wanted are read, a few rows at a time."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenreel.builder.inputs.records import Input, Record, field_reader, no_such_key
+from tokenreel.builder.inputs.records import Input, Record, bare, no_such_key, record_reader
 from tokenreel.builder.inputs.remote import RemoteFile
 from tokenreel.builder.inputs.streams import open_stored
 from tokenreel.builder.recipe import SourceRecipe
@@ -61,10 +61,10 @@ def read_arrow(input: Input, source: SourceRecipe) -> Iterator[Record]:
 
 
 def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Iterator[Record]:
-    record, numbers = field_reader(source.text_key, source.id_key), itertools.count(before + 1)
+    record, numbers = record_reader(source), itertools.count(before + 1)
     for batch in batches:
         if not (columns := _columns(batch.schema.names, source)):
-            yield next(numbers), no_such_key(source.text_key, batch.schema.names, fatal=True), None
+            yield bare(next(numbers), no_such_key(source.text_key, batch.schema.names, fatal=True))
             return
         for first in range(0, batch.num_rows, 256):
             for row in batch.select(columns).slice(first, 256).to_pylist():
@@ -72,11 +72,10 @@ def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Itera
 
 
 def _columns(names: list[str], source: SourceRecipe) -> list[str]:
-    """The columns that hold the text and the id, or none if the text's is missing."""
-    text, name = (
-        key if key in names else key.partition(".")[0] for key in (source.text_key, source.id_key)
-    )
-    return [column for column in names if column in (text, name)] if text in names else []
+    """The columns that hold the text, the id and the fields, or none if the text's is missing."""
+    keys = source.text_key, source.id_key, *(field.path for field in source.named_fields)
+    text, *others = (key if key in names else key.partition(".")[0] for key in keys)
+    return [column for column in names if column in (text, *others)] if text in names else []
 
 
 def _last_byte(group: Any) -> int:

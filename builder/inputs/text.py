@@ -10,6 +10,7 @@ from tokenreel.builder.inputs.records import (
     Blank,
     Broken,
     Record,
+    bare,
 )
 from tokenreel.builder.inputs.streams import read_lines
 from tokenreel.builder.recipe import SourceRecipe
@@ -22,7 +23,7 @@ def parse_file(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record
     if len(data) == 2**16:
         data += text.read(MAX_DOCUMENT_BYTES)
     if len(data) > MAX_DOCUMENT_BYTES:
-        yield 1, Broken(f"{TOO_LARGE.reason}; cut it with --document paragraph or line"), None
+        yield bare(1, Broken(f"{TOO_LARGE.reason}; cut it with --document paragraph or line"))
     else:
         yield _record(1, data)
 
@@ -30,11 +31,11 @@ def parse_file(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record
 def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line is None:
-            yield number, TOO_LARGE, None
+            yield bare(number, TOO_LARGE)
         elif line.isspace():
-            yield number, Blank.LINE, None
+            yield bare(number, Blank.LINE)
         elif number == 1 and not line.endswith(b"\n") and b"\r" in line.rstrip():
-            yield number, Broken("its lines end in CR alone; convert them to LF", fatal=True), None
+            yield bare(number, Broken("its lines end in CR alone; convert them to LF", fatal=True))
         else:
             yield _record(number, _chomped(line))
 
@@ -53,7 +54,7 @@ def parse_paragraphs(text: io.BufferedReader, source: SourceRecipe) -> Iterator[
             size += MAX_DOCUMENT_BYTES + 1 if line is None else len(line)
             lines.append(line or b"")
             if size > MAX_DOCUMENT_BYTES:
-                yield first, TOO_LARGE, None
+                yield bare(first, TOO_LARGE)
 
 
 def _then_blank(lines: Iterable[bytes | None]) -> Iterator[bytes | None]:
@@ -67,8 +68,8 @@ def _chomped(data: bytes) -> bytes:
 
 def _record(number: int, data: bytes) -> Record:
     if (nul := data.find(b"\0")) >= 0:
-        return number + data.count(b"\n", 0, nul), _BINARY, None
+        return bare(number + data.count(b"\n", 0, nul), _BINARY)
     try:
-        return number, (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(), None
+        return bare(number, (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode())
     except UnicodeDecodeError as error:
-        return number + error.object.count(b"\n", 0, error.start), NOT_UTF8, None
+        return bare(number + error.object.count(b"\n", 0, error.start), NOT_UTF8)

@@ -14,9 +14,10 @@ from tokenreel.dataserver.web.lengths import histogram
 from tokenreel.errors import NotFoundError, TokenreelError, UsageError
 from tokenreel.parsing import parse_mapping
 from tokenreel.store.array import TokenArray
+from tokenreel.store.finding import find_documents
 from tokenreel.store.origins import Wanted
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.stream.inspect.documents import decoder, describe_documents, find_documents
+from tokenreel.stream.inspect.documents import decoder, describe_documents
 from tokenreel.stream.inspect.explain import StepQuery, explain
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
@@ -89,8 +90,8 @@ class Pages:
         first, whole = _number(query, "first"), "whole" in query
         numbers = list(range(first, array.documents)[: 1 if whole else _DOCUMENTS])
         if "id" in query:
-            matches = find_documents(array, Wanted(query["id"], None, None))
-            numbers = [number for number, _ in zip(matches, range(_DOCUMENTS), strict=False)]
+            found = find_documents(array, [Wanted(query["id"])])
+            numbers = found.documents[:_DOCUMENTS].tolist()
         (decode, note), chosen = decoder(snapshot), np.array(numbers, np.int64)
         shown = []
         for document, start in zip(

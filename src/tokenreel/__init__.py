@@ -21,6 +21,8 @@ from tokenreel.errors import (
 
 if TYPE_CHECKING:
     from tokenreel.builder.api import build
+    from tokenreel.curate.query import query
+    from tokenreel.curate.select import select
     from tokenreel.order.timeline import Cursor
     from tokenreel.stream.dataset import Dataset, open_dataset
     from tokenreel.stream.settings import Settings
@@ -48,6 +50,8 @@ __all__ = [
     "UsageError",
     "build",
     "open_dataset",
+    "query",
+    "select",
 ]
 
 _HOMES = {
@@ -60,6 +64,8 @@ _HOMES = {
     "Tls": "wire.security",
     "build": "builder.api",
     "open_dataset": "stream.dataset",
+    "query": "curate.query",
+    "select": "curate.select",
 }
 
 
@@ -68,7 +74,8 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("tokenreel")
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenreel' has no attribute {name!r}")
-    with import_module("tokenreel.extras").needs("build"):
+    extra = "query" if _HOMES[name].startswith("curate") else "build"
+    with import_module("tokenreel.extras").needs(extra):
         return getattr(import_module(f"tokenreel.{_HOMES[name]}"), name)
 
 

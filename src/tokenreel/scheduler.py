@@ -1,4 +1,4 @@
-"""Connects to a Dask scheduler."""
+"""Runs independent tasks: on a Dask cluster, or in processes here."""
 
 import contextlib
 import re
@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from tokenreel.errors import TokenreelError, UnavailableError, UsageError
+from tokenreel.errors import TokenreelError, UnavailableError, UsageError, require
 from tokenreel.extras import needs
+from tokenreel.pool import Pool, usable_cores
 
 if TYPE_CHECKING:
     import distributed
@@ -31,8 +32,15 @@ def connect(address: str) -> "distributed.Client":
 
 
 @contextlib.contextmanager
-def running_on(address: str) -> Iterator[Callable[..., Future[Any]]]:
-    """Gives a `submit` for tasks that can safely be run again."""
+def running(
+    address: str | None, workers: int | None = None
+) -> Iterator[Callable[..., Future[Any]]]:
+    """Gives a `submit` for tasks that can safely be run again. With no address, they run here."""
+    require(not (address and workers), "a Dask cluster has its own workers. Leave out --workers.")
+    if not address:
+        with Pool(workers or usable_cores()) as pool:
+            yield pool.submit
+        return
     with connect(address) as client:
         try:
             yield client.get_executor(pure=False).submit

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from tokenreel.arrays import Ints
 from tokenreel.errors import NotFoundError, Outage, UnavailableError
 from tokenreel.store import watch
@@ -18,7 +20,7 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Portions, Request, Waiting, stream
-from tokenreel.stream.read.traffic import warning
+from tokenreel.stream.read.warnings import warning
 from tokenreel.stream.settings import Settings
 from tokenreel.threads import in_background
 from tokenreel.trainer.backends.base import Stop, Warnings, same_tokenizer
@@ -74,6 +76,10 @@ class Embedded:
                         stop.wait(POLL_SECONDS)
                     else:
                         request = request._replace(cursor=item.steps.cursors[-1])
+                        if item.pins:  # so that after an outage, other data is refused
+                            request = request._replace(
+                                plan=replace(request.plan, pins=tuple(item.pins))
+                            )
                 return
             except Outage as outage:
                 yield Waiting(str(outage))

@@ -120,7 +120,7 @@ class Remote:
     def ask(self, plan: Plan, query: Value) -> Any:
         question = QUESTIONS[type(query)]
         fields = self._about(plan) | messages.as_fields(query)
-        fields["needs"] |= question.needs
+        fields["needs"] |= question.needs(query)
         if question.has_text:
             fields["raw"] = True
 

@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from tokenreel.cli import datasets, moving, runs, services, status, steering
+from tokenreel.cli import curating, datasets, moving, runs, services, status, steering
 from tokenreel.errors import TokenreelError
 
 
@@ -19,6 +19,9 @@ from tokenreel.errors import TokenreelError
         datasets.info,
         datasets.verify,
         datasets.upgrade,
+        curating.query,
+        curating.select,
+        curating.search,
         moving.import_files,
         moving.export,
         moving.push,

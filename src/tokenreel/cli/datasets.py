@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @option("--eos", metavar="auto|none|TOKEN", help="Ends each document.  [default: auto]")
 @option("--bos", metavar="auto|none|TOKEN", help="Starts each document.  [default: none]")
 @option("--text-key", help="The text's field or column; a.b if nested.  [default: text]")
+@option("--fields", metavar="A,B.C,NAME=D", help="Keep these values too, for `query` and `select`.")
 @option("--format", help="json, parquet, arrow, csv or text, if file names do not tell.")
 @option("--document", help="In text files: file, line or paragraph.  [default: file]")
 @option("--encoding", help="The inputs' encoding, if it is not UTF-8.")
@@ -95,6 +96,7 @@ def info(folder: str, as_json: bool) -> None:
 
 
 def show_dataset(snapshot: "Snapshot") -> None:
+    from tokenreel.store.fields import column_type, kinds_by_name
     from tokenreel.wording import printable
 
     held, made_by = snapshot.info, snapshot.header.tokenizer.library or "imported"
@@ -102,7 +104,17 @@ def show_dataset(snapshot: "Snapshot") -> None:
     print(f"fingerprint  {held.fingerprint}")
     print(f"tokenizer    {printable(held.tokenizer) or 'unknown'} ({made_by})")
     print(f"vocabulary   {held.vocab_size:,} ids as {held.dtype}")
-    print(f"EOS, BOS     {held.eos_id}, {held.bos_id}\n")
+    print(f"EOS, BOS     {held.eos_id}, {held.bos_id}")
+    kinds = kinds_by_name((snapshot.parent or snapshot).header.sources.values())
+    facts = {
+        "fields": ", ".join(f"{name} ({column_type(seen)})" for name, seen in kinds.items()),
+        "view of": snapshot.header.parent and snapshot.header.parent.path,
+        "selected": snapshot.header.selection and json.dumps(snapshot.header.selection),
+    }
+    for label, fact in facts.items():
+        if fact:
+            print(f"{label:13}{printable(str(fact))}")
+    print()
     rows = [
         (
             name,

@@ -1,8 +1,6 @@
 """plan and train."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +43,7 @@ def plan(
     as_json: bool,
 ) -> None:
     """Forecast a run without reading its tokens."""
+    from tokenreel.scheduler import running
     from tokenreel.store.catalog import Catalog
     from tokenreel.store.remote.cache import cache_in
     from tokenreel.stream.bound import Binder
@@ -67,7 +66,7 @@ def plan(
 
     def prepare_for(run: Settings | Plan) -> None:
         if prepare:
-            with _workers(scheduler) as submit:
+            with running(scheduler) as submit:
                 prepare_indexes(catalog, dataset, run, submit)
 
     def afresh(asked: Settings) -> Plan:
@@ -126,19 +125,6 @@ def _show(run: "Forecast") -> None:
         if padding is not None:
             share = padding / max(padding + run.tokens, 1)
             print(f"{padding:,} tokens of padding{case} ({share:.2%})")
-
-
-@contextlib.contextmanager
-def _workers(scheduler: str | None) -> Iterator[Callable[..., Any]]:
-    from tokenreel.pool import Pool, usable_cores
-    from tokenreel.scheduler import running_on
-
-    if scheduler:
-        with running_on(scheduler) as submit:
-            yield submit
-    else:
-        with Pool(usable_cores()) as pool:
-            yield pool.submit
 
 
 @command(context_settings={"show_default": True})

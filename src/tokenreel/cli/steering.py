@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -90,7 +91,8 @@ def explain(
 
 
 @command()
-@option("--id", help="The record's id.")
+@option("--id", multiple=True, help="A record's id. Repeatable.")
+@option("--id-file", type=options.PATH, help="Has an id on each line.")
 @option("--input", metavar="FILE", help="The input's path, or its last parts.")
 @option("--line", type=options.POSITIVE, help="The line or row in it; by default, all.")
 @option("--document", metavar="SOURCE:NUMBER", help="As `explain` shows it.")
@@ -103,6 +105,7 @@ def explain(
 def locate(
     loader: "Loader",
     saved: object,
+    id: tuple[str, ...],
     document: str | None,
     steps: str | None,
     as_json: bool,
@@ -112,7 +115,8 @@ def locate(
     from tokenreel.values import plain
     from tokenreel.wording import printable
 
-    found = loader.locate(_document(document) if document else None, steps=_steps(steps), **query)
+    numbered = _document(document) if document else None
+    found = loader.locate(numbered, id=id or None, steps=_steps(steps), **query)
     if as_json:
         print(json.dumps(plain(found), indent=2))
         return
@@ -123,12 +127,13 @@ def locate(
                 place.row,
                 place.rank,
                 str(place.row_id),
+                f"{place.start}:{place.start + place.tokens}" if place.tokens else "",
                 "skipped" if place.skipped else "past" if place.step < loader.step else "to come",
                 "quarantined" if place.quarantined else "",
             )
             for place in location.places
         ]
-        places = table(("step", "row", "rank", "row id", "", ""), rows)
+        places = table(("step", "row", "rank", "row id", "tokens", "", ""), rows)
         nowhere = "no row of these steps has it"
         print(printable(_origin(location.document)), places if rows else nowhere, "", sep="\n")
 
@@ -153,7 +158,12 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
 @option("--sources", help="Names for new sources, such as web=fineweb:default.")
 @option("--global-batch-size", type=options.POSITIVE, help="The rows in a step.")
 @option("--skip", metavar="START:STOP", help="Steps to leave out; STOP itself is kept.")
-@option("--quarantine", metavar="SOURCE:NUMBER", multiple=True, help="Repeatable.")
+@option(
+    "--quarantine",
+    metavar="SOURCE:NUMBER|ID|FILE",
+    multiple=True,
+    help="A document, an id, or a file of ids. Repeatable.",
+)
 @option("--step", type=_NATURAL, help="From which step; by default, the state's next.")
 @option("--out", type=options.PATH, help="Write a copy here, and leave --state as it is.")
 @option("--state", type=options.PATH, required=True, help=options.STATE_HELP)
@@ -181,7 +191,7 @@ def amend(
         weights=None if weights is None else options.parse_weights(weights),
         sources=None if sources is None else options.parse_sources(sources),
         skip=_steps(skip),
-        quarantine=map(_document, quarantine),
+        quarantine=[_quarantined(text, loader.sources) for text in quarantine],
         **changes,
     )
     print(f"{rewrite_state(saved, loader.state_dict(), out)} is amended from step {step} on.")
@@ -212,6 +222,13 @@ def _document(text: str) -> tuple[str, int]:
     if not source or not number.isdecimal():
         raise UsageError(f"{text!r} does not name a document. Write it like prose:1234.")
     return source, int(number)
+
+
+def _quarantined(text: str, sources: list[str]) -> tuple[str, int] | Path | str:
+    source, _, number = text.rpartition(":")
+    if source in sources and number.isdecimal():
+        return source, int(number)
+    return Path(text) if os.path.exists(text) else text
 
 
 def _steps(text: str | None) -> range | None:

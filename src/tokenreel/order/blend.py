@@ -79,6 +79,7 @@ class Blend:
         found = np.full_like(draws, MAX_POSITION)
         for start, stop, mixture, before in self._stretches:
             since = draws - before[sources]
-            positions = start + mixture.positions(sources, np.maximum(since, 0))
-            found = np.where((since >= 0) & (positions < stop), positions, found)
+            if len(left := np.flatnonzero((since >= 0) & (found == MAX_POSITION))):
+                positions = start + mixture.positions(sources[left], since[left])
+                found[left] = np.where(positions < stop, positions, MAX_POSITION)
         return found

@@ -81,15 +81,16 @@ class Passes:
         repeats, places = np.divmod(draws - first_draws, np.maximum(sizes, 1))
         return numbers + repeats, lows, sizes, places
 
-    def holding(self, source: int, row: int, draws: range) -> Iterator[Segment]:
-        """Each segment that has a row and may have one of these draws, in order."""
+    def covering(self, source: int, draws: range) -> Iterator[tuple[Segment, int]]:
+        """The segments that may have one of these draws: each first one, and how often it comes."""
         segments = self._segments[source]
         stops = [segment.first_draw for segment in segments[1:]] + [MAX_POSITION]
         for (draw, number, low, size), stop in zip(segments, stops, strict=True):
-            if low <= row < low + size:
+            if size:
                 passed = max(draws.start - draw, 0) // size
-                for first in range(draw + passed * size, min(stop, draws.stop), size):
-                    yield Segment(first, number + (first - draw) // size, low, size)
+                first = draw + passed * size
+                if times := len(range(first, min(stop, draws.stop), size)):
+                    yield Segment(first, number + passed, low, size), times
 
     @functools.cached_property
     def _table(self) -> tuple[Ints, Ints]:

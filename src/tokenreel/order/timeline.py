@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, ceil_div
 from tokenreel.errors import UsageError
@@ -112,7 +113,10 @@ class Timeline:
 
     def spans(self, steps: range) -> tuple[Ints, Ints]:
         """`span` for many steps at once: where each starts, and how many rows it has."""
-        numbers = np.arange(steps.start, steps.stop)
+        return self.spans_of(np.arange(steps.start, steps.stop))
+
+    def spans_of(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """`spans` for steps in any order."""
         stretch = self._table[0].searchsorted(numbers, "right") - 1
         first_step, start, batch_size, period, steps_per_period = self._table[:, stretch]
         periods, within = np.divmod(numbers - first_step, steps_per_period)
@@ -128,10 +132,21 @@ class Timeline:
         """The first step that starts at or after a position."""
         return self._stretches[bisect.bisect_right(self._starts, position) - 1].step_from(position)
 
-    def step_with(self, position: int) -> int | None:
-        """The step that has a position, or None if that is dropped or past the end."""
-        step = self.step_from(position + 1) - 1
-        return step if 0 <= step < self.steps and position in self.span(step) else None
+    def steps_with(self, positions: Ints) -> Ints:
+        """The step that has each position, or -1 if that is dropped or past the end."""
+        stretch = self._table[1].searchsorted(positions, "right") - 1
+        first_step, start, batch_size, period, steps_per_period = self._table[:, stretch]
+        periods, offsets = np.divmod(positions - start, period)
+        within = offsets // batch_size
+        steps = first_step + periods * steps_per_period + within
+        had = (within < steps_per_period) & (steps < self.steps) & (positions < self.end)
+        return np.where(had, steps, -1)
+
+    def skipped(self, steps: Ints) -> NDArray[np.bool_]:
+        found = np.zeros(len(steps), np.bool_)
+        for skip in self._skips:
+            found |= (skip.start <= steps) & (steps < skip.stop)
+        return found
 
     def epoch_steps(self, epoch: int) -> range:
         """The steps that start in an epoch."""

@@ -1,24 +1,32 @@
 """Shards read as one long array of tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, groups, ranges, scatter, starts_of
+from tokenreel.arrays import Ints, bounded_parts, by_shard, groups, ranges, scatter, starts_of
 from tokenreel.store.columns import WORD, Column, Partition
+from tokenreel.store.origins import Origin
+from tokenreel.store.picks import Picks
+from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.ranges.stored import Access, Ranges
 from tokenreel.store.ranges.verified import announce, read_ranges
 from tokenreel.store.shard import DTYPES
 from tokenreel.store.table import Prefix, Shards, ShardTable
 
+_TOKENS_AT_ONCE = 2**21
+
 
 @dataclass(frozen=True, eq=False)
 class TokenArray:
-    """Shards end to end, with their tokens and their documents each numbered from zero."""
+    """Shards end to end, with their tokens and their documents each numbered from zero.
+
+    Those of a view read like any others, though their tokens are in its parent.
+    """
 
     dtype: np.dtype[Any]
     shards: Shards
@@ -33,15 +41,21 @@ class TokenArray:
         starts = table.token_starts[: count + 1], table.document_starts[: count + 1]
         return cls(DTYPES[table.dtype], Shards([Prefix(table, count)]), *starts)
 
+    @property
+    def stored(self) -> "TokenArray":
+        """The array whose shards hold the tokens: this one, unless any of it is a view."""
+        return self._parents if self._picks else self
+
     @functools.cached_property
     def distant(self) -> bool:
         """Whether any of it is in a bucket."""
         firsts = (table[0] for table, shards in self.shards.prefixes if shards)
-        return any(shard.tokens.access is Access.DISTANT for shard in firsts)
+        return any(shard.content.access is Access.DISTANT for shard in firsts)
 
     @functools.cached_property
     def mapped(self) -> bool:
-        return bool(self.shards) and self.shards[0].tokens.access is Access.MAPPED
+        shards = self.stored.shards
+        return bool(shards) and shards[0].content.access is Access.MAPPED
 
     @property
     def tokens(self) -> int:
@@ -55,6 +69,8 @@ class TokenArray:
         """The tokens of many spans, end to end."""
         if not len(starts):
             return np.empty(0, self.dtype)
+        if self._picks:
+            return self.stored.read(*self.stored_spans(starts, lengths))
         shards, starts, lengths = self._split(starts, lengths)
         if not self.mixed:
             return read_ranges(self._ranges(shards, starts, lengths)).view(self.dtype)
@@ -69,7 +85,74 @@ class TokenArray:
     def announce(self, starts: Ints, lengths: Ints) -> None:
         """Start to bring spans in from the disk or the bucket, without waiting for them."""
         if len(starts):
-            announce(self._ranges(*self._split(starts, lengths)))
+            stored = self.stored
+            announce(stored._ranges(*stored._split(*self.stored_spans(starts, lengths))))
+
+    def stored_spans(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """The same tokens, as the starts and lengths of spans of `stored`."""
+        if not (picks := self._picks) or not len(starts):
+            return starts, lengths
+        shards, starts, lengths = self._split(starts, lengths)
+        viewed = picks.of_view[shards]
+        if not viewed.any():
+            return picks.bases[shards] + starts, lengths
+        pieces = self._pieces(shards[viewed], starts[viewed], lengths[viewed])
+        sizes = np.diff(pieces.edges)
+        places = self._picked(pieces.documents, pieces.starts + sizes) + pieces.starts
+        if not viewed.all():  # each of the others goes back in before the next piece
+            before = pieces.edges.searchsorted(starts_of(lengths * viewed)[:-1][~viewed])
+            places = np.insert(places, before, (picks.bases[shards] + starts)[~viewed])
+            sizes = np.insert(sizes, before, lengths[~viewed])
+        apart = np.flatnonzero(np.append(True, places[1:] != (places + sizes)[:-1]))
+        return places[apart], np.add.reduceat(sizes, apart)
+
+    def stored_starts(self, documents: Ints) -> Ints:
+        """Where each document starts in `stored`."""
+        starts, stops = self.document_spans(documents)
+        if not (picks := self._picks):
+            return starts
+        shards = self.document_starts.searchsorted(documents, "right") - 1
+        viewed = picks.of_view[shards]
+        places: Ints = picks.bases[shards] + starts - self.token_starts[shards]
+        places[viewed] = self._picked(documents[viewed], (stops - starts)[viewed])
+        return places
+
+    def _picked(self, documents: Ints, reach: Ints) -> Ints:
+        assert self._picks
+        shards = self.document_starts.searchsorted(documents, "right") - 1
+        return self._picks.starts(shards, documents - self.document_starts[shards], reach)
+
+    @functools.cached_property
+    def _picks(self) -> Picks | None:
+        has_view = any(prefix.table.parent for prefix in self.shards.prefixes)
+        return Picks(self.shards, self.document_starts) if has_view else None
+
+    @functools.cached_property
+    def _parents(self) -> "TokenArray":
+        assert self._picks
+        return concatenate([TokenArray.of(*prefix) for prefix in self._picks.stored])
+
+    def documents_in_turn(self, shard: int) -> Iterator[tuple[NDArray[Any], Ints]]:
+        """A shard's documents, many at a time: their tokens, and their edges in those."""
+        edges = np.append(0, self.shards[shard].read_ends())
+        for part in bounded_parts(np.diff(edges), _TOKENS_AT_ONCE):
+            own = edges[part.start : part.stop + 1]
+            yield self.read(self.token_starts[shard] + own[:1], own[-1:] - own[0]), own - own[0]
+
+    def origins(self, documents: Ints) -> list[Origin]:
+        stored = self.stored
+        if self._picks:
+            documents = stored.document_at(self.stored_starts(documents))
+        order = np.argsort(documents)
+        found: dict[int, Origin] = {}
+
+        def read(place: tuple[int, Ints, Ints]) -> None:
+            shard, where, numbers = place
+            origins = stored.shards[shard].origins().at(numbers.tolist())
+            found.update(zip(order[where].tolist(), origins, strict=True))
+
+        in_flight(read, list(by_shard(stored.document_starts, documents[order])))
+        return [found[index] for index in range(len(documents))]
 
     def _split(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
         """Spans, cut at the edges of shards: each part's shard, start in that, and length."""
@@ -88,7 +171,7 @@ class TokenArray:
         used = [self.shards[number] for number in numbers]
         owners = np.searchsorted(numbers, shards)
         token_sizes = np.array([shard.token_size for shard in used], np.int64)[owners]
-        files = [shard.tokens for shard in used]
+        files = [shard.content for shard in used]
         return Ranges(files, owners, starts * token_sizes, lengths * token_sizes)
 
     def document_at(self, positions: Ints) -> Ints:
@@ -107,7 +190,9 @@ class TokenArray:
 
     def pieces(self, starts: Ints, lengths: Ints) -> "Pieces":
         """Cut spans at the boundaries of documents."""
-        shards, starts, lengths = self._split(starts, lengths)
+        return self._pieces(*self._split(starts, lengths))
+
+    def _pieces(self, shards: Ints, starts: Ints, lengths: Ints) -> "Pieces":
         starts = starts + self.token_starts[shards]
         first, last = np.split(self.document_at(np.concatenate([starts, starts + lengths - 1])), 2)
         span, documents = ranges(first, last - first + 1)

@@ -7,8 +7,8 @@ import msgspec
 from tokenreel.errors import DataError
 from tokenreel.store.checksums import checksums_size
 from tokenreel.store.files import REPAIR
-from tokenreel.store.manifest import Dtype, File, Outside, Shard
-from tokenreel.store.shard import CHECKED, DTYPES, END, KINDS
+from tokenreel.store.manifest import File, Manifest, Outside, Shard
+from tokenreel.store.shard import DTYPES, END, KINDS, VIEW_KINDS, pinned_kinds
 
 
 class _File(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -32,36 +32,52 @@ class _File(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """A shard's files."""
+    """A shard's files. Those after `length` are named for their kinds."""
 
     line_offset: int
-    tokens: _File
+    length: int  # in tokens
     ends: _File
-    origins: _File
+    tokens: _File | None = None
+    origins: _File | None = None
     checksums: _File | None = None
+    fields: _File | None = None
+    picks: _File | None = None
+
+    def file(self, kind: str) -> File | None:
+        packed: _File | None = getattr(self, kind)
+        return packed.whole(kind) if packed else None
 
 
+_KNOWN_KINDS = Entry.__struct_fields__[2:]
 _encode = msgspec.msgpack.Encoder().encode
 decode_entry = msgspec.msgpack.Decoder(Entry).decode
 
 
-def encode_entry(root: Path, dtype: Dtype, shard: Shard) -> bytes:
-    files = shard.files
-    if (
-        not files.keys() >= set(KINDS)
-        or not 0 < shard.documents <= shard.tokens
-        or files["tokens"].size != shard.tokens * DTYPES[dtype].itemsize
-        or files["ends"].size != shard.documents * END.itemsize
-        or (
-            "checksums" in files
-            and files["checksums"].size != sum(checksums_size(files[k].size) for k in CHECKED)
-        )
-    ):
+def encode_entry(root: Path, header: Manifest, shard: Shard) -> bytes:
+    if not _is_consistent(header, shard):
         raise DataError(
             f"the manifest of {root} is damaged: a shard's counts do not match its files. {REPAIR}"
         )
+    files = shard.files
     try:
-        known = {k: _File.of(files[k], k) for k in (*KINDS, "checksums") if k in files}
+        known = {kind: _File.of(files[kind], kind) for kind in _KNOWN_KINDS if kind in files}
     except ValueError:
         raise DataError(f"the manifest of {root} is damaged: a hash is not hex. {REPAIR}") from None
-    return _encode(Entry(shard.line_offset, **known))
+    return _encode(Entry(shard.line_offset, shard.tokens, **known))
+
+
+def _is_consistent(header: Manifest, shard: Shard) -> bool:
+    files = shard.files
+    needed, unwanted = (VIEW_KINDS, "tokens") if header.parent else (KINDS, "picks")
+    sizes = {
+        "tokens": shard.tokens * DTYPES[header.dtype].itemsize,
+        "picks": shard.documents * END.itemsize,
+        "ends": shard.documents * END.itemsize,
+    }
+    sizes["checksums"] = sum(checksums_size(sizes[kind]) for kind in pinned_kinds(files))
+    return (
+        files.keys() >= set(needed)
+        and unwanted not in files
+        and 0 < shard.documents <= shard.tokens
+        and all(files[kind].size == size for kind, size in sizes.items() if kind in files)
+    )

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.values import NAME, Value
+from tokenreel.values import NAME, Value, digest
 
-FORMAT = 1
+FORMAT = 1  # of every dataset that release 0.1 reads rightly
+LATEST_FORMAT = 2
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -44,7 +45,7 @@ class Shard(Value, frozen=True):
 
     documents: Count
     tokens: Count
-    files: dict[str, File]  # by kind: tokens, ends, origins, and any further per-token arrays
+    files: dict[str, File]  # by kind, such as tokens, ends and origins
     line_offset: Count = 0  # added to the line numbers in its origins
 
 
@@ -97,6 +98,26 @@ class Build(Value, frozen=True):
         return self.ends.keys() >= set(self.sources)
 
 
+class ParentSplit(Value, frozen=True):
+    """The first shards of one split of a view's parent."""
+
+    source: SourceName
+    split: Split
+    shards: Count
+    digest: str
+
+
+class Parent(Value, frozen=True):
+    """The dataset that has a view's tokens. Picks count through its `splits`, end to end."""
+
+    path: Annotated[str, msgspec.Meta(pattern=r"^[^/\x00][^\x00]*$")]  # from the view's folder
+    splits: Annotated[tuple[ParentSplit, ...], msgspec.Meta(min_length=1)]
+
+    @property
+    def digest(self) -> str:
+        return digest([[pinned.source, pinned.split, pinned.digest] for pinned in self.splits])
+
+
 class Commit(Value, frozen=True, tag_field="record", tag="commit"):
     """One unit's results."""
 
@@ -125,9 +146,22 @@ class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
     sources: dict[SourceName, Source]
     imported: bool = False
     boundaries: bool = True  # if not, each shard stands as one document
+    parent: Parent | msgspec.UnsetType = msgspec.UNSET  # only a view has one
+
+    @property
+    def selection(self) -> dict[str, Any]:
+        """How `tokenreel select` made it. Empty for any other dataset."""
+        return dict(self.builds[0].recipe.get("select", {}))
+
+    @property
+    def finished_build(self) -> Build | None:
+        """The latest build, or while that is adding to the dataset, the last that finished."""
+        if self.status == "complete":
+            return self.builds[-1]
+        return next((build for build in reversed(self.builds[:-1]) if build.finished), None)
 
     def files(self) -> Iterator[File]:
-        if self.tokenizer.file:
+        if self.tokenizer.file and not self.parent:
             yield self.tokenizer.file
         for source in self.sources.values():
             for receipts in source.receipts.values():

@@ -2,29 +2,25 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenreel.arrays import Ints, bounded_parts
+from tokenreel.arrays import Ints
 from tokenreel.errors import DataError
 from tokenreel.store.checksums import checksums_size, seed_of
-from tokenreel.store.entries import decode_entry
+from tokenreel.store.entries import Entry, decode_entry
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File
+from tokenreel.store.origins import OriginsFile
 from tokenreel.store.ranges.choice import access_to, read_with
 from tokenreel.store.ranges.local import LocalFile
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.ranges.stored import Checksums, Readable, StoredFile
 from tokenreel.store.ranges.tracked import TrackedFile
 from tokenreel.store.ranges.verified import read_range
-from tokenreel.store.shard import END
+from tokenreel.store.shard import END, PINNED
 
-_TOKENS_AT_ONCE = 2**21
 _MOST_RECENT = 2048  # shards that are kept open, apart from those that are tracked
 
 
@@ -32,29 +28,34 @@ _MOST_RECENT = 2048  # shards that are kept open, apart from those that are trac
 class ShardFiles:
     """The files of one shard."""
 
-    tokens: StoredFile
+    content: StoredFile  # its tokens, or in a view, its picks
     ends: StoredFile
-    open_origins: Callable[[], StoredFile]  # no batch needs them
-    line_offset: int
+    entry: Entry
     token_size: int
+    opener: "Opener"
 
     def read_ends(self) -> Ints:
-        return read_ends(self.ends, self.tokens.size // self.token_size)
+        return read_ends(self.ends, self.entry.length)
 
-    def documents_in_turn(self) -> Iterator[tuple[NDArray[Any], Ints]]:
-        """Its documents, many at a time: their tokens, and where each starts, then the total."""
-        size = self.token_size
-        edges = np.append(0, self.read_ends())
-        for part in bounded_parts(np.diff(edges), _TOKENS_AT_ONCE):
-            own = edges[part.start : part.stop + 1]
-            data = read_range(self.tokens, own[0] * size, (own[-1] - own[0]) * size)
-            yield data.view(f"<u{size}"), own - own[0]
+    def read_picks(self) -> Ints:
+        return read_range(self.content, 0, self.content.size).view(END)
+
+    def open(self, kind: str) -> StoredFile | None:
+        """One of the files that no batch needs, if the shard has it."""
+        file = self.entry.file(kind)
+        return self.opener.file(file, kind) if file else None
+
+    def origins(self) -> OriginsFile:
+        """A view's shards have none of their own."""
+        file = self.open("origins")
+        assert file
+        return OriginsFile(file, self.entry.line_offset)
 
     def check_sizes(self) -> None:
-        for file in (self.tokens, self.ends, self.open_origins()):
+        for file in filter(None, (self.content, self.ends, self.open("origins"))):
             file.check_size()
-        if self.tokens.checksums:
-            self.tokens.checksums.file.check_size()
+        if self.content.checksums:
+            self.content.checksums.file.check_size()
 
 
 def read_ends(file: StoredFile, tokens: int) -> Ints:
@@ -88,7 +89,7 @@ class Opener:
         if found := self._recent.get(entry) or self._tracked.get(entry):
             return found
         shard = self._open_shard(entry, token_size)
-        if isinstance(shard.tokens, TrackedFile):
+        if isinstance(shard.content, TrackedFile):
             return self._tracked.setdefault(entry, shard)
         if len(self._recent) >= _MOST_RECENT:
             self._recent = {}
@@ -123,15 +124,15 @@ class Opener:
 
     def _open_shard(self, data: bytes, token_size: int) -> ShardFiles:
         entry = decode_entry(data)
-        tracked = not entry.checksums
-        tokens = self.file(entry.tokens.whole("tokens"), "tokens", tracked)
-        ends = self.file(entry.ends.whole("ends"), "ends", tracked)
-        if entry.checksums:
-            checksums = self.file(entry.checksums.whole("checksums"), "checksums")
-            tokens.checksums = Checksums(checksums, 0, seed_of(tokens.sha256))
-            ends.checksums = Checksums(checksums, checksums_size(tokens.size), seed_of(ends.sha256))
-
-        def open_origins() -> StoredFile:
-            return self.file(entry.origins.whole("origins"), "origins")
-
-        return ShardFiles(tokens, ends, open_origins, entry.line_offset, token_size)
+        listed = entry.file("checksums")
+        checksums = self.file(listed, "checksums") if listed else None
+        pinned = []
+        start = 0  # in the checksums
+        for kind in PINNED:
+            if file := entry.file(kind):
+                pinned.append(opened := self.file(file, kind, tracked=not checksums))
+                if checksums:
+                    opened.checksums = Checksums(checksums, start, seed_of(file.sha256))
+                    start += checksums_size(file.size)
+        content, ends = pinned
+        return ShardFiles(content, ends, entry, token_size, self)

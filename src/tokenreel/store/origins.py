@@ -15,9 +15,12 @@ import msgspec
 
 from tokenreel.errors import DataError
 from tokenreel.store.files import REPAIR
+from tokenreel.store.manifest import Count
 from tokenreel.store.ranges.stored import StoredFile
+from tokenreel.values import Value
 
 _LONGEST_RUN = 1024
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0)?")
 _FIRST = re.compile(rb'\{"first":(\d+)')
 
 
@@ -29,31 +32,46 @@ class Origin(NamedTuple):
     id: str | None
 
 
-class Wanted(NamedTuple):
-    """Documents with an id, or else from an input, at one line or at any."""
+class Wanted(Value, frozen=True, omit_defaults=True):
+    """Documents with an id, from an input, or at a line of one. All that is given must match."""
 
-    id: str | None
-    input: str | None
-    line: int | None
+    id: str | None = None
+    input: str | None = None  # a path, or its last parts
+    line: Count | None = None
 
     def __str__(self) -> str:
         if self.input is None:
             return f"have the id {self.id!r}"
         return f"come from {self.input}" + ("" if self.line is None else f", line {self.line}")
 
+    def ids(self) -> list[str]:
+        """The ways in which its id may be recorded. A table with gaps writes 7 as 7.0.
 
-class _Run(msgspec.Struct, omit_defaults=True):
+        >>> Wanted("7").ids(), Wanted("7.0").ids(), Wanted("page-7").ids()
+        (['7', '7.0'], ['7', '7.0'], ['page-7'])
+        """
+        if whole := _WHOLE_NUMBER.fullmatch(self.id or ""):
+            return [whole[1], f"{whole[1]}.0"]
+        return [] if self.id is None else [self.id]
+
+    def matches(self, origin: Origin) -> bool:
+        return (
+            (self.id is None or origin.id in self.ids())
+            and (self.input is None or _same_file(self.input, origin.input))
+            and self.line in (None, origin.line)
+        )
+
+
+class Run(msgspec.Struct, omit_defaults=True):
+    """Consecutive documents from one input: one line of the file."""
+
     first: int
     input: str
     lines: Sequence[int]
     ids: Sequence[str | None] | None = None
 
-    def origin(self, index: int, line_offset: int) -> Origin:
-        name = self.ids[index] if self.ids else None
-        return Origin(self.input, self.lines[index] + line_offset, name)
 
-
-_decoder = msgspec.json.Decoder(_Run)
+_decoder = msgspec.json.Decoder(Run)
 
 
 def encode_origins(
@@ -65,53 +83,41 @@ def encode_origins(
         start, stop = stop, stop + len(list(group))
         for low in range(start, stop, _LONGEST_RUN):
             part = slice(low, min(low + _LONGEST_RUN, stop))
-            runs.append(_Run(first + low, name, lines[part], ids[part] if any(ids[part]) else None))
+            runs.append(Run(first + low, name, lines[part], ids[part] if any(ids[part]) else None))
     return msgspec.json.Encoder().encode_lines(runs)
 
 
-def read_origins(file: StoredFile, line_offset: int) -> list[Origin]:
-    origins: list[Origin] = []
-    with _parsing(file):
-        for run in _decoder.decode_lines(file.read()):
-            if run.first != len(origins):
-                raise ValueError("its documents are out of order")
-            origins += (run.origin(i, line_offset) for i in range(len(run.lines)))
-    return origins
+class OriginsFile(NamedTuple):
+    """The origins of one shard."""
 
+    file: StoredFile
+    line_offset: int
 
-def origins_at(file: StoredFile, line_offset: int, documents: Sequence[int]) -> list[Origin]:
-    found, run = [], _Run(0, "", ())
-    data = file.read()
-    with _parsing(file):
-        for document in documents:
-            if not 0 <= document - run.first < len(run.lines):
-                run = _run_with(data, document)
-            found.append(run.origin(document - run.first, line_offset))
-    return found
+    def runs(self) -> list[Run]:
+        """Their lines are without `line_offset`."""
+        with _parsing(self.file):
+            runs = _decoder.decode_lines(self.file.read())
+            count = 0
+            for run in runs:
+                if run.first != count or len(run.ids or run.lines) != len(run.lines):
+                    raise ValueError("its documents are out of order")
+                count += len(run.lines)
+        return runs
 
+    def at(self, documents: Sequence[int]) -> list[Origin]:
+        """Of some documents, by their numbers in the shard. It is quickest if those rise."""
+        found, run = [], Run(0, "", ())
+        data = self.file.read()
+        with _parsing(self.file):
+            for document in documents:
+                if not 0 <= document - run.first < len(run.lines):
+                    run = _run_with(data, document)
+                found.append(self.origin(run, document - run.first))
+        return found
 
-def matches(file: StoredFile, line_offset: int, wanted: Wanted) -> Iterator[int]:
-    """The numbers of the matching documents. Only lines with the right bytes are parsed."""
-    encode, stop = msgspec.json.encode, 0
-    needle = encode(wanted.id) if wanted.input is None else encode(PurePath(wanted.input).name)[1:]
-    data = file.read()
-    with _parsing(file):
-        while (at := data.find(needle, stop)) >= 0:
-            start, stop = _line_around(data, at)
-            run = _decoder.decode(data[start:stop])
-            if wanted.input is None:
-                yield from _numbered(run.ids or (), wanted.id, run.first)
-            elif _same_file(run.input, wanted.input):
-                if wanted.line is None:
-                    yield from range(run.first, run.first + len(run.lines))
-                else:
-                    yield from _numbered(run.lines, wanted.line - line_offset, run.first)
-
-
-def _numbered(values: Sequence[object], wanted: object, first: int) -> list[int]:
-    return (
-        [i for i, value in enumerate(values, first) if value == wanted] if wanted in values else []
-    )
+    def origin(self, run: Run, index: int) -> Origin:
+        name = run.ids[index] if run.ids else None
+        return Origin(run.input, run.lines[index] + self.line_offset, name)
 
 
 def _same_file(one: str, other: str) -> bool:
@@ -120,7 +126,7 @@ def _same_file(one: str, other: str) -> bool:
     return all(a == b for a, b in pairs)
 
 
-def _run_with(data: bytes, document: int) -> _Run:
+def _run_with(data: bytes, document: int) -> Run:
     low, high = 0, len(data)
     best = _line_around(data, 0)
     while low < high:

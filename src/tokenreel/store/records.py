@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenreel.errors import DataError, MismatchError, NotFoundError
 from tokenreel.store.files import unreadable
-from tokenreel.store.manifest import FORMAT, Commit, End, Manifest
+from tokenreel.store.manifest import FORMAT, LATEST_FORMAT, Commit, End, Manifest
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.watch import Watched
 
@@ -165,10 +165,10 @@ def _read(
         )
     try:
         version = msgspec.json.decode(data, type=_Versioned).format
-        if version != FORMAT:
+        if not FORMAT <= version <= LATEST_FORMAT:
             raise MismatchError(
-                f"{root} has format version {version}, and this tokenreel reads version {FORMAT}. "
-                "Upgrade tokenreel."
+                f"{root} has format version {version}, and this tokenreel reads up to version "
+                f"{LATEST_FORMAT}. Upgrade tokenreel."
             )
         record = _decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -1,23 +1,45 @@
 """Writes a shard's files."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenreel.arrays import Ints
 from tokenreel.store.checksums import BlockHasher, seed_of
 from tokenreel.store.files import NewFile, write_file
-from tokenreel.store.manifest import Dtype, File, Shard
+from tokenreel.store.manifest import Dtype, File, Manifest, Shard
 from tokenreel.store.origins import encode_origins
 
 DTYPES: dict[Dtype, np.dtype[Any]] = {
     name: np.dtype(name).newbyteorder("<") for name in get_args(Dtype)
 }
 END = np.dtype("<i8")
-KINDS = ("tokens", "ends", "origins")  # those that every shard has
-CHECKED = ("tokens", "ends")  # those whose blocks are in its `checksums`, in this order
+KINDS = ("tokens", "ends", "origins")  # those that every shard has, except a view's
+VIEW_KINDS = ("picks", "ends", "checksums")
+PINNED = ("tokens", "picks", "ends")  # in the order that a shard's digest and checksums have them
+
+
+def pinned_kinds(kinds: Container[str]) -> list[str]:
+    """Those that batches depend on.
+
+    >>> pinned_kinds({"ends", "origins", "tokens"})
+    ['tokens', 'ends']
+    """
+    return [kind for kind in PINNED if kind in kinds]
+
+
+def digests_of(header: Manifest, shards: Iterable[Shard], first: bytes = b"") -> list[bytes]:
+    """The k-th pins the first k shards of a split. With `first`, they go on from that digest."""
+    start = header.dtype + (header.parent.digest if header.parent else "")
+    digests = [first or hashlib.sha256(start.encode()).digest()]
+    for shard in shards:
+        hashes = (shard.files[kind].sha256 for kind in pinned_kinds(shard.files))
+        digests.append(hashlib.sha256((digests[-1].hex() + "".join(hashes)).encode()).digest())
+    return digests
 
 
 def dtype_for(vocab_size: int) -> Dtype:
@@ -32,7 +54,7 @@ class ShardWriter:
         self._folder = folder
         self._stem = stem
         self._files = {kind: NewFile(folder, stem, kind) for kind in KINDS}
-        self._hashers = {kind: BlockHasher() for kind in CHECKED}
+        self._hashers = {kind: BlockHasher() for kind in pinned_kinds(KINDS)}
         self._documents = self._tokens = 0
 
     def add(
@@ -60,9 +82,21 @@ class ShardWriter:
         self._hashers[kind].update(data)
 
 
+def write_view_shard(folder: Path, stem: str, picks: Ints, lengths: Ints) -> Shard:
+    """A shard of the documents that start at `picks` in a parent."""
+    files, hashers = {}, {}
+    for kind, values in (("picks", picks), ("ends", np.cumsum(lengths))):
+        data = values.astype(END).tobytes()
+        files[kind] = write_file(folder, stem, kind, data)
+        hashers[kind] = BlockHasher()
+        hashers[kind].update(data)
+    files["checksums"] = write_checksums(folder, stem, files, hashers)
+    return Shard(len(picks), int(lengths.sum()), files)
+
+
 def write_checksums(
     folder: Path, stem: str, files: Mapping[str, File], hashers: Mapping[str, BlockHasher]
 ) -> File:
     """`hashers` have been given the content of a shard's `files`, by kind."""
-    data = b"".join(hashers[kind].finish(seed_of(files[kind].sha256)) for kind in CHECKED)
-    return write_file(folder, stem, "checksums", data)
+    parts = (hashers[kind].finish(seed_of(files[kind].sha256)) for kind in pinned_kinds(files))
+    return write_file(folder, stem, "checksums", b"".join(parts))

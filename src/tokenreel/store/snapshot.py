@@ -11,6 +11,7 @@ from tokenreel.store.checksums import checksums_size
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import SPLITS, Commit, End, Extent, Manifest, Source, Status
 from tokenreel.store.opener import Opener
+from tokenreel.store.parents import open_parent, pinned_prefixes
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.ranges.local import release_files
 from tokenreel.store.ranges.mappings import LEAST_COUNTED
@@ -18,7 +19,7 @@ from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import Mark, apply_records, read_records
 from tokenreel.store.shard import DTYPES, END
 from tokenreel.store.summaries import Summary, load_summary, making_summary, save_summary
-from tokenreel.store.table import PackedShards, ShardTable
+from tokenreel.store.table import PackedShards, ShardTable, Tables
 from tokenreel.store.watch import working
 from tokenreel.values import Value, digest
 from tokenreel.wording import suggest
@@ -26,8 +27,6 @@ from tokenreel.wording import suggest
 FEW_SHARDS = 2000  # up to this, whoever reads the manifest looks at every file
 _LEAST_SUMMARIZED = 100  # shards; above this it keeps a summary, and later openings use that
 _USUAL_ORIGIN_SIZE = 50  # bytes for a document
-
-Tables = dict[tuple[str, str], ShardTable]  # by source and split
 
 
 class SplitInfo(Value, frozen=True):
@@ -69,30 +68,39 @@ class Snapshot:
     `header` is the manifest without its shards and receipts. `split` gives the shards.
     """
 
+    parent: "Snapshot | None" = None  # if it is a view
+
     def __init__(self, opener: Opener, mark: Mark, header: Manifest, tables: Tables) -> None:
         self.root = opener.root
         self.header = header
         self.elsewhere = opener.policy.elsewhere
         self._opener = opener
         self._mark = mark
-        self._tables = tables
-        self._empty = ShardTable(PackedShards.empty(header.dtype), header.dtype, opener)
+        self.tables = tables
+        self._empty = ShardTable(PackedShards.empty(header), header.dtype, opener)
         token_size = DTYPES[header.dtype].itemsize
         size = sum(int(table.token_starts[-1]) for table in tables.values()) * token_size
         documents = sum(int(table.document_starts[-1]) for table in tables.values())
+        if header.parent:
+            size = documents * END.itemsize  # of its picks
         opener.mapped_size = size + 2 * LEAST_COUNTED * _count(tables)
         opener.kind_sizes = {
             "checksums": checksums_size(size + documents * END.itemsize),
             "ends": documents * END.itemsize,
+            "picks": documents * END.itemsize,
             "origins": documents * _USUAL_ORIGIN_SIZE,
             "tokenizer": 0,
         }
-        tokenizer = header.tokenizer.file
+        tokenizer = None if header.parent else header.tokenizer.file
         self._tokenizer = tokenizer and opener.file(tokenizer, "tokenizer")
 
     @classmethod
     def open(cls, root: Path, policy: FilePolicy = _ON_SIGHT) -> "Snapshot":
         """With few shards, this checks every file's size. Otherwise reading finds a bad file."""
+        return cls._open_alone(root, policy)._with_parent()
+
+    @classmethod
+    def _open_alone(cls, root: Path, policy: FilePolicy) -> "Snapshot":
         opener = Opener(root, policy)
         if not (summary := load_summary(root)):
             # A node's ranks start together, and one reads for all.
@@ -104,7 +112,7 @@ class Snapshot:
             (source, split): ShardTable(packed, header.dtype, opener)
             for source, split, packed in summary.splits
         }
-        return cls(opener, summary.mark, header, tables).refreshed()
+        return cls._read(opener, cls(opener, summary.mark, header, tables))
 
     @property
     def version(self) -> Hashable:
@@ -114,18 +122,40 @@ class Snapshot:
     @property
     def unchecked(self) -> int:
         """How many shards have no checksums."""
-        return sum(table.packed.unchecked for table in self._tables.values())
+        if self.parent:
+            return self.parent.unchecked
+        return sum(table.packed.unchecked for table in self.tables.values())
 
     @property
     def advice(self) -> str:
         """What to say of a dataset that has such shards."""
+        if self.parent:
+            return self.parent.advice
         return (
             f"{self.unchecked:,} shards of {self.root.name!r} have no checksums, so damage may go "
             "unseen. Add them with `tokenreel upgrade`."
         )
 
     def refreshed(self) -> "Snapshot":
-        return self._read(self._opener, self)
+        return self._read(self._opener, self)._with_parent()
+
+    def _with_parent(self) -> "Snapshot":
+        """A view, with its parent as that is now."""
+        if not (pin := self.header.parent):
+            return self
+        known = self.parent
+
+        def read(root: Path, policy: FilePolicy) -> Snapshot:
+            return self._read(known._opener, known) if known else self._open_alone(root, policy)
+
+        parent = open_parent(self.root, pin, self._opener.policy, read)
+        if parent is known:
+            return self
+        prefixes = pinned_prefixes(self.root, self.header, parent.header, parent.tables)
+        tables = {key: table.picking_from(prefixes) for key, table in self.tables.items()}
+        view = Snapshot(self._opener, self._mark, self.header, tables)
+        view.parent = parent
+        return view
 
     def check_sizes(self) -> None:
         """Refuse a dataset that lacks a file, or has one of the wrong size."""
@@ -141,17 +171,17 @@ class Snapshot:
             assert known
             if not added:
                 return known
-            manifest, before = known.header, known._tables
+            manifest, before = known.header, known.tables
         snapshot = cls(opener, mark, *_grown(opener, manifest, before, added))
         snapshot._check_extents()
         replaced = known and not before  # a whole manifest has come since
-        if replaced and opener.keep_only(_entries(snapshot._tables)):
+        if replaced and opener.keep_only(_entries(snapshot.tables)):
             release_files()
-        new_shards = _count(snapshot._tables) - _count(before)
+        new_shards = _count(snapshot.tables) - _count(before)
         if new_shards <= FEW_SHARDS:
             snapshot._check_sizes(since=before)
         if new_shards > _LEAST_SUMMARIZED:
-            splits = [(*key, table.packed) for key, table in snapshot._tables.items()]
+            splits = [(*key, table.packed) for key, table in snapshot.tables.items()]
             save_summary(opener.root, Summary(mark, snapshot.header, splits))
         return snapshot
 
@@ -161,9 +191,11 @@ class Snapshot:
             hint = suggest(source, self.header.sources)
             raise NotFoundError(f"dataset {self.root.name!r} has no source {source!r}. {hint}")
         check_split(split)
-        return self._tables.get((source, split), self._empty)
+        return self.tables.get((source, split), self._empty)
 
     def tokenizer_json(self) -> bytes:
+        if self.parent:
+            return self.parent.tokenizer_json()
         if not self._tokenizer:
             raise NotFoundError(
                 f"dataset {self.root.name!r} was imported without a tokenizer. Import it again "
@@ -176,7 +208,7 @@ class Snapshot:
         manifest, tokenizer = self.header, self.header.tokenizer
         sources: dict[str, dict[str, SplitInfo]] = {name: {} for name in sorted(manifest.sources)}
         content = []
-        for (name, split), table in sorted(self._tables.items()):
+        for (name, split), table in sorted(self.tables.items()):
             totals = int(table.document_starts[-1]), int(table.token_starts[-1])
             sources[name][split] = SplitInfo(*totals, len(table))
             content.append((name, split, table.digest(len(table))))
@@ -201,7 +233,7 @@ class Snapshot:
         for build in self.header.builds:
             for source, extents in build.ends.items():
                 for split, extent in extents.items():
-                    starts = self._tables.get((source, split), self._empty).token_starts
+                    starts = self.tables.get((source, split), self._empty).token_starts
                     if extent.shards >= len(starts) or starts[extent.shards] != extent.tokens:
                         raise DataError(
                             f"the manifest of {self.root} is damaged: the {split} shards of "
@@ -213,7 +245,7 @@ class Snapshot:
             self._tokenizer.check_size()
         new = [
             (table, shard)
-            for key, table in self._tables.items()
+            for key, table in self.tables.items()
             for shard in range(len(since.get(key, ())), len(table))
         ]
         in_flight(lambda place: place[0][place[1]].check_sizes(), new)
@@ -229,9 +261,9 @@ def _grown(
     for name, source in manifest.sources.items():
         for split, shards in source.splits.items():
             if (name, split) not in tables:
-                tables[name, split] = ShardTable(PackedShards.empty(dtype), dtype, opener)
+                tables[name, split] = ShardTable(PackedShards.empty(manifest), dtype, opener)
             if shards:
-                tables[name, split] = tables[name, split].extended(shards)
+                tables[name, split] = tables[name, split].extended(manifest, shards)
     ended = {
         record.source: {
             split: Extent(len(table), int(table.token_starts[-1]))

@@ -1,8 +1,8 @@
 """A split's shards, packed into a few arrays, so that 150,000 need no Python object each."""
 
 import bisect
+import copy
 import functools
-import hashlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 
 from tokenreel.arrays import Ints
 from tokenreel.store.entries import encode_entry
-from tokenreel.store.manifest import Dtype, Shard
+from tokenreel.store.manifest import Dtype, Manifest, Shard
 from tokenreel.store.opener import Opener, ShardFiles
-from tokenreel.store.shard import DTYPES, END
+from tokenreel.store.shard import DTYPES, END, digests_of
 
 _DIGEST_SIZE = 32
 
@@ -28,18 +28,15 @@ class PackedShards(NamedTuple):
     unchecked: int  # how many have no checksums
 
     @classmethod
-    def empty(cls, dtype: Dtype) -> "PackedShards":
-        first = hashlib.sha256(dtype.encode()).digest()
+    def empty(cls, header: Manifest) -> "PackedShards":
+        [first] = digests_of(header, ())
         return cls(memoryview(b""), memoryview(bytes(3 * END.itemsize)), memoryview(first), 0)
 
-    def extended(self, root: Path, dtype: Dtype, shards: Sequence[Shard]) -> "PackedShards":
-        entries = [encode_entry(root, dtype, shard) for shard in shards]
+    def extended(self, root: Path, header: Manifest, shards: Sequence[Shard]) -> "PackedShards":
+        entries = [encode_entry(root, header, shard) for shard in shards]
         sizes = [(len(e), s.tokens, s.documents) for e, s in zip(entries, shards, strict=True)]
         starts = np.frombuffer(self.starts, END)[-3:] + np.cumsum(sizes, axis=0)
-        digests = [bytes(self.digests[-_DIGEST_SIZE:])]
-        for shard in shards:
-            text = digests[-1].hex() + shard.files["tokens"].sha256 + shard.files["ends"].sha256
-            digests.append(hashlib.sha256(text.encode()).digest())
+        digests = digests_of(header, shards, bytes(self.digests[-_DIGEST_SIZE:]))
         return PackedShards(
             memoryview(b"".join([self.entries, *entries])),
             memoryview(b"".join([self.starts, starts.astype(END).data])),
@@ -61,6 +58,7 @@ class ShardTable:
         # Tables with a line for each of the first shards, which stay true as more are added.
         self.derived: dict[Hashable, Ints] = {}
         self.lineage = object()  # the same for the tables that extend this one
+        self.parent: tuple[Prefix, ...] = ()  # in a view: the shards that its picks count through
 
     def __len__(self) -> int:
         return len(self.token_starts) - 1
@@ -76,12 +74,20 @@ class ShardTable:
         """It pins the tokens and boundaries of the first shards. Empty if there are fewer."""
         return self.packed.digests[shards * _DIGEST_SIZE :][:_DIGEST_SIZE].hex()
 
-    def extended(self, shards: Sequence[Shard]) -> "ShardTable":
-        packed = self.packed.extended(self._opener.root, self.dtype, shards)
+    def picking_from(self, parent: "tuple[Prefix, ...]") -> "ShardTable":
+        table = copy.copy(self)
+        table.parent = parent
+        return table
+
+    def extended(self, header: Manifest, shards: Sequence[Shard]) -> "ShardTable":
+        packed = self.packed.extended(self._opener.root, header, shards)
         table = ShardTable(packed, self.dtype, self._opener)
         table.derived = self.derived
         table.lineage = self.lineage
         return table
+
+
+Tables = dict[tuple[str, str], ShardTable]  # by source and split
 
 
 class Prefix(NamedTuple):

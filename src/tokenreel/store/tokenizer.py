@@ -63,11 +63,17 @@ def load_tokenizer(definition: bytes) -> Tokenizer:
 
 
 @functools.cache
+def byte_alphabet() -> dict[str, int]:
+    """The byte that each character of a byte-level vocabulary stands for."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = iter(range(256, 512))  # the other bytes are moved up here
+    return {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+
+
+@functools.cache
 def bytes_definition() -> bytes:
     """The built-in tokenizer as a tokenizer.json, so that other tools can load it too."""
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = iter(range(256, 512))  # the byte-level alphabet moves the other bytes up here
-    vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+    vocabulary = byte_alphabet()
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
     definition = {

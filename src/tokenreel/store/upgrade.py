@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from tokenreel.errors import DataError, require
 from tokenreel.pool import Pool
 from tokenreel.store.checksums import BLOCK, BlockHasher, checksums_of, checksums_size, seed_of
-from tokenreel.store.files import REPAIR, check_sha256, damaged, place_of, read_blocks, sync
+from tokenreel.store.files import REPAIR, check_sha256, read_blocks, sync
 from tokenreel.store.manifest import File, Manifest, Shard
 from tokenreel.store.records import check_name_of, read_head, record_name, record_numbers
-from tokenreel.store.shard import CHECKED, DTYPES, write_checksums
+from tokenreel.store.remote.places import Folder, checked_blocks
+from tokenreel.store.shard import DTYPES, pinned_kinds, write_checksums
 from tokenreel.store.verify import raise_all
 from tokenreel.store.writer import Superseded, Writer, own_files
 
@@ -51,7 +52,7 @@ def upgrade(root: Path, workers: int) -> int:
 
 def _upgraded(writer: Writer, manifest: Manifest, lacking: list[Shard], workers: int) -> Manifest:
     root = writer.root
-    if manifest.tokenizer.file:
+    if manifest.tokenizer.file and not manifest.parent:
         check_sha256(root, manifest.tokenizer.file)
     earlier: dict[str, list[str]] = {}
     for path in own_files(root):
@@ -85,9 +86,10 @@ def _checksums(task: _Task) -> File:
         if found := _if_its_own(root, task.shard, path):
             return found
     check_sha256(root, files["origins"])
-    hashers = {kind: BlockHasher() for kind in CHECKED}
+    hashers = {kind: BlockHasher() for kind in pinned_kinds(files)}
     for kind, hasher in hashers.items():
-        _read_into(hasher, root, files[kind])
+        for block in checked_blocks(Folder(root), files[kind]):
+            hasher.update(block)
     folder, _, stem = _stem(files["ends"].path).rpartition("/")
     file = write_checksums(task.staging, stem, files, hashers)
     sync(task.staging / file.path)
@@ -99,7 +101,7 @@ def _check_eos(root: Path, manifest: Manifest) -> None:
     """The manifest is about to get a checksum too, and nothing else vouches for this field."""
     eos = manifest.tokenizer.eos_id
     shard = next(manifest.shards(), None)
-    if shard and eos is not None and not manifest.imported:
+    if shard and eos is not None and not (manifest.imported or manifest.parent):
         dtype = DTYPES[manifest.dtype]
         file = shard.files["tokens"]
         last = np.fromfile(root / file.path, dtype, offset=file.size - dtype.itemsize)
@@ -107,21 +109,12 @@ def _check_eos(root: Path, manifest: Manifest) -> None:
             raise DataError(f"the manifest of {root} is damaged: its eos_id is wrong. {REPAIR}")
 
 
-def _read_into(hasher: BlockHasher, root: Path, file: File) -> None:
-    whole = hashlib.sha256()
-    for block in read_blocks(root, file):
-        whole.update(block)
-        hasher.update(block)
-    if whole.hexdigest() != file.sha256:
-        raise damaged(place_of(root, file)[0])
-
-
 def _if_its_own(root: Path, shard: Shard, path: str) -> File | None:
     """Such a file is whole if its name has its hash. Its seeds show which shard it is for."""
     data = (root / path).read_bytes()
     sha256 = hashlib.sha256(data).hexdigest()
     start = 0
-    for file in (shard.files[kind] for kind in CHECKED):
+    for file in (shard.files[kind] for kind in pinned_kinds(shard.files)):
         first_block = next(read_blocks(root, file))[:BLOCK]
         if not data.startswith(checksums_of(first_block, seed_of(file.sha256)), start):
             return None

@@ -9,12 +9,11 @@ import numpy as np
 
 from tokenreel.errors import DataError
 from tokenreel.pool import usable_cores
+from tokenreel.store.array import TokenArray
 from tokenreel.store.files import REPAIR, check_sha256
 from tokenreel.store.manifest import Manifest, Shard
-from tokenreel.store.origins import read_origins
 from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.store.table import ShardTable
 
 _MOST_NAMED = 20
 
@@ -24,9 +23,12 @@ def verify(root: Path) -> Snapshot:
     manifest = read_head(root).manifest
     raise_all([partial(check_sha256, root, file) for file in manifest.files()], usable_cores())
     snapshot = Snapshot.open(root)
+    if snapshot.parent:
+        verify(snapshot.parent.root)
+    arrays = {key: TokenArray.of(table) for key, table in snapshot.tables.items()}
     raise_all(
         [
-            partial(_check_shard, root, manifest, shard, snapshot.split(name, split), number)
+            partial(_check_shard, root, manifest, shard, arrays[name, split], number)
             for name, source in manifest.sources.items()
             for split, shards in source.splits.items()
             for number, shard in enumerate(shards)
@@ -56,20 +58,28 @@ def raise_all(checks: Sequence[Callable[[], object]], threads: int = 1) -> None:
 
 
 def _check_shard(
-    root: Path, manifest: Manifest, shard: Shard, table: ShardTable, number: int
+    root: Path, manifest: Manifest, shard: Shard, array: TokenArray, number: int
 ) -> None:
     def require(holds: object, kind: str, otherwise: str) -> None:
         if not holds:
             raise DataError(f"{root / shard.files[kind].path} is wrong: {otherwise}. {REPAIR}")
 
+    if manifest.parent:  # whose own check has covered the tokens
+        documents = np.arange(*array.document_starts[number : number + 2])
+        picks = array.stored_starts(documents)
+        starts, stops = array.stored.document_spans(array.stored.document_at(picks))
+        whole = np.diff(array.shards[number].read_ends(), prepend=0) == stops - starts
+        require(((picks == starts) & whole).all(), "picks", "it does not pick whole documents")
+        return
     tokenizer = manifest.tokenizer
-    files = table[number]
     firsts, lasts = [], []
-    for tokens, edges in files.documents_in_turn():
+    for tokens, edges in array.documents_in_turn(number):
         require(tokens.max() < tokenizer.vocab_size, "tokens", "it has an id beyond the vocabulary")
         firsts.append(tokens[edges[:-1]])
         lasts.append(tokens[edges[1:] - 1])
     inner = slice(1, -1) if manifest.imported else slice(None)  # a file may start or end anywhere
+    if manifest.imported and manifest.selection:  # and then those documents may be anywhere
+        inner = slice(0)
     if tokenizer.eos_id is not None:
         require(
             (np.concatenate(lasts)[inner] == tokenizer.eos_id).all(),
@@ -82,5 +92,5 @@ def _check_shard(
             "ends",
             "a document lacks its BOS",
         )
-    origins = len(read_origins(files.open_origins(), 0))
+    origins = sum(len(run.lines) for run in array.shards[number].origins().runs())
     require(origins == shard.documents, "origins", "it does not list every document")

@@ -29,7 +29,8 @@ from tokenreel.store.records import (
 STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
 _OWN_FILE = re.compile(
     r"tokenizer-[0-9a-f]{16}\.json"
-    r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}\.(tokens|ends|origins|checksums|receipt)"
+    r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}"
+    r"\.(tokens|picks|ends|origins|fields|checksums|receipt)"
 )
 
 
@@ -190,6 +191,15 @@ def tokenizer_file(tokenizer_json: bytes) -> File:
 
 def unit_stem(split: Split, unit: int) -> str:
     return f"{split}-{unit:06}"
+
+
+def stem_of(file: File) -> str:
+    """What the names of its shard's files start with."""
+    return file.path.rpartition("/")[2].rpartition("-")[0]
+
+
+def unit_of(file: File) -> int:
+    return int(stem_of(file).partition("-")[2])
 
 
 def shard_folder(source: str) -> str:

@@ -1,5 +1,6 @@
 """A dataset opened for reading directly, without a loader."""
 
+import functools
 import itertools
 import operator
 import os
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokenreel.arrays import Ints
+from tokenreel.errors import NotFoundError, require
 from tokenreel.store.array import TokenArray
 from tokenreel.store.catalog import Catalog
-from tokenreel.store.origins import Origin, read_origins
+from tokenreel.store.origins import Origin
 from tokenreel.store.snapshot import Info
 from tokenreel.store.token_bytes import token_bytes
+from tokenreel.store.tokenizer import Tokenizer, load_tokenizer
 from tokenreel.stream.bound import Binder
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
@@ -25,6 +28,7 @@ from tokenreel.stream.read.stream import ONE_STEP, read_steps
 from tokenreel.stream.read.widen import widen
 from tokenreel.stream.select.share import Share
 from tokenreel.stream.settings import LayoutName
+from tokenreel.values import plain
 
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
@@ -63,11 +67,11 @@ class Dataset:
 
     def documents(self, source: str = "default", split: str = "train") -> Iterator[NDArray[Any]]:
         """Each document's tokens, with its BOS and EOS, as a read-only array."""
-        shards = TokenArray.of(self._snapshot.split(source, split)).shards
+        array = TokenArray.of(self._snapshot.split(source, split))
 
         def each() -> Iterator[NDArray[Any]]:
-            for shard in shards:
-                for tokens, edges in shard.documents_in_turn():
+            for shard in range(len(array.shards)):
+                for tokens, edges in array.documents_in_turn(shard):
                     tokens.flags.writeable = False
                     for start, stop in itertools.pairwise(edges.tolist()):
                         yield tokens[start:stop]
@@ -76,8 +80,35 @@ class Dataset:
 
     def origins(self, source: str = "default", split: str = "train") -> Iterator[Origin]:
         """Each document's (input, line, id), in the order of `documents`."""
-        shards = TokenArray.of(self._snapshot.split(source, split)).shards
-        return (origin for s in shards for origin in read_origins(s.open_origins(), s.line_offset))
+        array = TokenArray.of(self._snapshot.split(source, split))
+        shards = itertools.pairwise(array.document_starts.tolist())
+        return (origin for edges in shards for origin in array.origins(np.arange(*edges)))
+
+    def document(self, source: str, split: str, number: int) -> NDArray[Any]:
+        """One document's tokens, by the number that `explain`, `query` and `search` give."""
+        array = TokenArray.of(self._snapshot.split(source, split))
+        if not 0 <= operator.index(number) < array.documents:
+            raise NotFoundError(
+                f"there is no document {number} in the {split} split of {source!r}: it has "
+                f"{array.documents:,}, numbered from 0."
+            )
+        starts, stops = array.document_spans(np.array([number], np.int64))
+        return array.read(starts, stops - starts)
+
+    def decode(self, tokens: ArrayLike) -> str:
+        """The text of some ids, with special tokens shown by name."""
+        ids = np.array(plain(tokens), ndmin=1)
+        known = ids.dtype.kind in "iu" and ((ids >= 0) & (ids < self.info.vocab_size)).all()
+        require(
+            ids.ndim == 1 and (known or not ids.size),
+            f"decode takes one row of ids, from 0 to {self.info.vocab_size - 1}. Leave out the "
+            "-100 of labels.",
+        )
+        return self._tokenizer.decode(ids.tolist())
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._snapshot.tokenizer_json())
 
     def rows(
         self,

@@ -16,7 +16,7 @@ key "tokenreel-error".
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet
-  PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
+  PERMISSION_DENIED    imported files, or a view's parent, are where the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
   UNAVAILABLE          its disk or bucket does not answer; try again, or elsewhere
@@ -1276,7 +1276,9 @@ global___Piece = Piece
 
 @typing.final
 class LocateDocumentRequest(google.protobuf.message.Message):
-    """Names documents by one of `id`, `input` and `document`. NOT_FOUND if the run has none such."""
+    """Names documents by one of `id`, `input`, `document` and `wanted`. NOT_FOUND if the run has none
+    such, except with `wanted`.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1291,6 +1293,7 @@ class LocateDocumentRequest(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     id: builtins.str
     input: builtins.str
@@ -1310,6 +1313,10 @@ class LocateDocumentRequest(google.protobuf.message.Message):
     def steps(self) -> global___Steps:
         """Where to look. If unset: from step 0 through the first whole pass from `step` on."""
 
+    @property
+    def wanted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Wanted]:
+        """Up to 10,000. It is the feature "locate_many"."""
+
     def __init__(
         self,
         *,
@@ -1324,9 +1331,10 @@ class LocateDocumentRequest(google.protobuf.message.Message):
         step: builtins.int = ...,
         world_size: builtins.int = ...,
         raw: builtins.bool = ...,
+        wanted: collections.abc.Iterable[global___Wanted] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "basis", b"basis", "document", b"document", "id", b"id", "input", b"input", "line", b"line", "plan", b"plan", "settings", b"settings", "steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "basis", b"basis", "dataset", b"dataset", "document", b"document", "id", b"id", "input", b"input", "line", b"line", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "steps", b"steps", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "basis", b"basis", "dataset", b"dataset", "document", b"document", "id", b"id", "input", b"input", "line", b"line", "plan", b"plan", "raw", b"raw", "settings", b"settings", "step", b"step", "steps", b"steps", "wanted", b"wanted", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
     @typing.overload
@@ -1339,20 +1347,56 @@ class LocateDocumentRequest(google.protobuf.message.Message):
 global___LocateDocumentRequest = LocateDocumentRequest
 
 @typing.final
+class Wanted(google.protobuf.message.Message):
+    """Documents with an id, from an input, or at a line of one. All that is set must match."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    input: builtins.str
+    line: builtins.int
+    def __init__(
+        self,
+        *,
+        id: builtins.str | None = ...,
+        input: builtins.str | None = ...,
+        line: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "id", b"id", "input", b"input", "line", b"line"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_input", b"_input", "_line", b"_line", "id", b"id", "input", b"input", "line", b"line"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_input", b"_input"]) -> typing.Literal["input"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_line", b"_line"]) -> typing.Literal["line"] | None: ...
+
+global___Wanted = Wanted
+
+@typing.final
 class LocateDocumentResponse(google.protobuf.message.Message):
     """One location for each document that matches."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LOCATIONS_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     @property
     def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
+    @property
+    def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The indexes of those `wanted` that match none."""
+
     def __init__(
         self,
         *,
         locations: collections.abc.Iterable[global___Location] | None = ...,
+        missing: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["locations", b"locations"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["locations", b"locations", "missing", b"missing"]) -> None: ...
 
 global___LocateDocumentResponse = LocateDocumentResponse
 
@@ -1381,7 +1425,7 @@ global___Location = Location
 
 @typing.final
 class Place(google.protobuf.message.Message):
-    """A row of a step."""
+    """A row of a step, and the part of a document that it has."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1391,12 +1435,17 @@ class Place(google.protobuf.message.Message):
     ROW_ID_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
     QUARANTINED_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
     step: builtins.int
     row: builtins.int
     rank: builtins.int
     row_id: builtins.int
     skipped: builtins.bool
     quarantined: builtins.bool
+    start: builtins.int
+    """Its first token's index in the document."""
+    tokens: builtins.int
     def __init__(
         self,
         *,
@@ -1406,8 +1455,10 @@ class Place(google.protobuf.message.Message):
         row_id: builtins.int = ...,
         skipped: builtins.bool = ...,
         quarantined: builtins.bool = ...,
+        start: builtins.int = ...,
+        tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["quarantined", b"quarantined", "rank", b"rank", "row", b"row", "row_id", b"row_id", "skipped", b"skipped", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["quarantined", b"quarantined", "rank", b"rank", "row", b"row", "row_id", b"row_id", "skipped", b"skipped", "start", b"start", "step", b"step", "tokens", b"tokens"]) -> None: ...
 
 global___Place = Place
 

@@ -16,7 +16,7 @@ key "tokenreel-error".
   DATA_LOSS            a file of the dataset is missing or damaged
   ABORTED              the build being followed has failed
   OUT_OF_RANGE         the step asked for is not built yet
-  PERMISSION_DENIED    an imported dataset's files are in a folder that the server may not read
+  PERMISSION_DENIED    imported files, or a view's parent, are where the server may not read
   UNAUTHENTICATED      the header "authorization: Bearer TOKEN" is missing or wrong
   RESOURCE_EXHAUSTED   the server is short of streams, files or memory; try again, or elsewhere
   UNAVAILABLE          its disk or bucket does not answer; try again, or elsewhere

@@ -47,7 +47,7 @@ def export(
             arrays[out / f"{stem}.bin"] = TokenArray.of(snapshot.split(name, split))
     if not arrays:
         raise NotFoundError(f"{snapshot.root} has no tokens to export.")
-    files = read_head(snapshot.root).manifest.files()
+    files = read_head((snapshot.parent or snapshot).root).manifest.files()
     own = {Path(file.outside.path) for file in files if file.outside}
     for path in arrays:
         if path.resolve() in own:
@@ -68,10 +68,10 @@ def export(
 
 def _write_tokens(path: Path, array: TokenArray, stored: str) -> None:
     with replacing(path) as file:
-        for shard in array.shards:
+        for number, shard in enumerate(array.shards):
             read = hashlib.sha256()
-            for block, _ in shard.documents_in_turn():
+            for block, _ in array.documents_in_turn(number):
                 read.update(block.data)
                 file.write(block.astype(f"<{stored}", copy=False).data)
-            if read.hexdigest() != shard.tokens.sha256:
-                raise damaged(shard.tokens.path)
+            if not shard.content.checksums and read.hexdigest() != shard.content.sha256:
+                raise damaged(shard.content.path)

@@ -19,7 +19,7 @@ from tokenreel.store.files import write_file
 from tokenreel.store.foreign.base import TokenFile
 from tokenreel.store.manifest import File, Outside, Shard
 from tokenreel.store.origins import encode_origins
-from tokenreel.store.shard import CHECKED, DTYPES, END, write_checksums
+from tokenreel.store.shard import DTYPES, END, KINDS, pinned_kinds, write_checksums
 
 SHARD_TOKENS = 100_000_000  # about; a shard holds whole documents
 _BLOCK = 2**22
@@ -98,7 +98,7 @@ def _shard(
     span: tuple[int, int],
 ) -> tuple[Shard, int, Counter[str]]:
     (start, stop), hashed, largest, found = span, hashlib.sha256(), 0, [np.empty(0, np.int64)]
-    hashers = {kind: BlockHasher() for kind in CHECKED}
+    hashers = {kind: BlockHasher() for kind in pinned_kinds(KINDS)}
     for at in range(start, stop, _BLOCK):
         block = tokens[at : min(at + _BLOCK, stop)]
         hashed.update(block.data)

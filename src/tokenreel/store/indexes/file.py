@@ -111,7 +111,7 @@ class Derivation(NamedTuple):
 
     @classmethod
     def of(cls, deriver: Deriver, shard: ShardFiles) -> "Derivation":
-        return cls(deriver, shard.ends, shard.tokens.size // shard.token_size)
+        return cls(deriver, shard.ends, shard.entry.length)
 
     @property
     def path(self) -> str:

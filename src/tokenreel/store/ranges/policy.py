@@ -1,8 +1,9 @@
 """What a server lets a dataset's files be."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from tokenreel.errors import AccessError, DataError
 from tokenreel.store.manifest import File
@@ -10,12 +11,24 @@ from tokenreel.store.ranges.stored import StoredFile
 from tokenreel.store.remote.cache import Cache
 from tokenreel.store.watch import Watched
 
+T = TypeVar("T")
+
 
 class Elsewhere(Protocol):
     """Has the files of a dataset whose manifest alone is on a disk."""
 
+    root: Path  # the folder that mirrors its manifest
+
+    @property
+    def url(self) -> str: ...
+
     @property
     def cache(self) -> Cache: ...
+
+    def relative(self, path: str) -> "Elsewhere":
+        """The dataset at a path from this one."""
+
+    def read(self, read_manifest: Callable[[], T]) -> T: ...
 
     def whole(self, file: File) -> StoredFile:
         """Tokens or ends that have no checksums."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tokenreel.errors import DataError, NotFoundError
+from tokenreel.errors import AccessError, DataError, NotFoundError
 from tokenreel.store import watch
 from tokenreel.store.cached import claim
 from tokenreel.store.files import unreadable
@@ -17,7 +17,7 @@ from tokenreel.store.manifest import File
 from tokenreel.store.mended import note_damage
 from tokenreel.store.remote.bucket import HASTY, Bucket, Listed
 from tokenreel.store.remote.cache import Cache
-from tokenreel.store.remote.places import list_records, mirror_records
+from tokenreel.store.remote.places import list_records, mirror_records, relative_url
 from tokenreel.store.remote.ranged import RangedFile
 from tokenreel.store.remote.whole import WholeFile
 from tokenreel.threads import in_background
@@ -30,9 +30,14 @@ _PATIENCE = 30  # seconds of waiting for another process to mirror it
 
 
 class RemoteDataset:
-    """The dataset that may be at a URL. `root` is the folder that mirrors its manifest."""
+    """The dataset that may be at a URL. `root` is the folder that mirrors its manifest.
 
-    def __init__(self, url: str, cache: Cache) -> None:
+    If it is a view, its parent must be under the URL `within`.
+    """
+
+    def __init__(self, url: str, cache: Cache, within: str = "") -> None:
+        self._within = within
+        self._relatives: dict[str, RemoteDataset] = {}
         self.cache = cache
         self._bucket = Bucket(url, HASTY)
         above, _, name = self._bucket.url.rpartition("/")
@@ -40,6 +45,21 @@ class RemoteDataset:
         self._records: dict[str, Listed] = {}
         self._looked = 0.0
         self._first_look = threading.Lock()
+
+    @property
+    def url(self) -> str:
+        return self._bucket.url
+
+    def relative(self, path: str) -> "RemoteDataset":
+        if path not in self._relatives:
+            url = relative_url(self.url, path)
+            if not url or (self._within and not url.startswith(f"{self._within}/")):
+                raise AccessError(
+                    f"{self.url} is a view, and its parent, at {path} from it, is outside "
+                    f"{self._within or 'the bucket'}. Copy the view there with `tokenreel push`."
+                )
+            self._relatives.setdefault(path, RemoteDataset(url, self.cache))
+        return self._relatives[path]
 
     def whole(self, file: File) -> WholeFile:
         return WholeFile(self.cache, self._bucket, file)

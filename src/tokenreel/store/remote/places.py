@@ -4,17 +4,19 @@ import contextlib
 import functools
 import hashlib
 import os
+import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tokenreel.errors import DataError, NotFoundError, Outage
-from tokenreel.store.files import read_blocks, replacing, sync
+from tokenreel.store.files import damaged, place_of, read_blocks, replacing, sync
 from tokenreel.store.manifest import File
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.records import Head, check_name_of, encode_check, read_head, record_numbers
 from tokenreel.store.remote.bucket import Bucket, Listed
+from tokenreel.store.remote.stores import split_url
 
 RECORD_OR_CHECK = re.compile(r"manifest/\d{10}\.(json|xxh3)")
 _ATTEMPTS = 5
@@ -67,6 +69,24 @@ def open_place(where: str | os.PathLike[str], patience: float | None = None) -> 
     return Bucket(name, patience) if "://" in name else Folder(Path(name).expanduser().absolute())
 
 
+def relative_url(url: str, path: str) -> str | None:
+    """None if the path leads out of the bucket.
+
+    >>> relative_url("s3://b/sets/good", "../web"), relative_url("s3://b/good", "../../web")
+    ('s3://b/web', None)
+    """
+    top, key = split_url(url)
+    joined = posixpath.normpath(posixpath.join(key, path))
+    return None if joined.partition("/")[0] == ".." else f"{top}/{joined}".removesuffix("/.")
+
+
+def relative_place(place: Place, path: str) -> Place | None:
+    if isinstance(place, Folder):
+        return Folder(Path(os.path.realpath(place.path / path)))
+    url = relative_url(place.url, path)
+    return Bucket(url) if url else None
+
+
 def checked_blocks(place: Place, file: File) -> Iterator[bytes]:
     """A file's content. This raises at the end, if the content was wrong."""
     if isinstance(place, Folder):
@@ -81,8 +101,11 @@ def checked_blocks(place: Place, file: File) -> Iterator[bytes]:
     except NotFoundError:
         raise DataError(f"{place}/{file.path} is missing. Push the dataset again.") from None
     if read.hexdigest() != file.sha256:
-        path = file.outside.path if file.outside else f"{place}/{file.path}"
-        raise DataError(f"{path} is damaged: its sha256 is wrong. Push a good copy with --force.")
+        if isinstance(place, Folder):
+            raise damaged(place_of(place.path, file)[0])
+        raise DataError(
+            f"{place}/{file.path} is damaged: its sha256 is wrong. Push a good copy with --force."
+        )
 
 
 def head_of(place: Place) -> Head | None:

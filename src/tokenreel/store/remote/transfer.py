@@ -5,14 +5,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenreel.errors import DataError, MismatchError, NotFoundError
-from tokenreel.store.manifest import File, Manifest, Shard
+from tokenreel.errors import AccessError, DataError, MismatchError, NotFoundError
+from tokenreel.store.manifest import File, Manifest, Shard, Source
 from tokenreel.store.records import check_name_of, encode_check, encode_record, record_name
-from tokenreel.store.remote.places import Place, checked_blocks, head_of, list_records
+from tokenreel.store.remote.places import (
+    Place,
+    checked_blocks,
+    head_of,
+    list_records,
+    relative_place,
+)
+from tokenreel.store.shard import digests_of
 from tokenreel.store.writer import is_own
 from tokenreel.threads import on_threads
 
 THREADS = 8
+_INNER_PARENT = "parent"
 
 
 class Copied(NamedTuple):
@@ -48,6 +56,8 @@ def copy_dataset(
             raise
         there = None
     old = there.manifest if there else None
+    if old and old.parent and manifest.parent:  # each may have its parent in another place
+        manifest = replace(manifest, parent=replace(manifest.parent, path=old.parent.path))
     if old and old != manifest and not force:
         grown = extends(manifest, old)
         if extends(old, manifest) and not (grown and _progress(manifest) >= _progress(old)):
@@ -58,6 +68,10 @@ def copy_dataset(
                 "replace it."
             )
 
+    parent = Copied()
+    if head.manifest.parent:
+        path, parent = _copy_parent(source, target, head.manifest, force, threads)
+        manifest = replace(manifest, parent=replace(head.manifest.parent, path=path))
     present = {} if present is None else present
     if not present or manifest.status == "complete":
         found = target.list()
@@ -88,17 +102,48 @@ def copy_dataset(
     if manifest.status == "complete":  # until then, a builder's workers may be adding files
         listed = {file.path for file in manifest.files()}
         on_threads(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
-    return Copied(len(missing), sum(file.size for file in missing.values()))
+    size = sum(file.size for file in missing.values())
+    return Copied(parent.files + len(missing), parent.size + size)
+
+
+def _copy_parent(
+    source: Place, target: Place, view: Manifest, force: bool, threads: int
+) -> tuple[str, Copied]:
+    """Gives its path from `target`. Unless it is there already, it goes inside the view's copy."""
+    assert view.parent
+    path = view.parent.path
+    if path != _INNER_PARENT and _is_parent(relative_place(target, path), view):
+        return path, Copied()
+    original, inner = relative_place(source, path), relative_place(target, _INNER_PARENT)
+    if not (original and inner and _is_parent(original, view)):
+        raise NotFoundError(
+            f"{source} is a view, and its parent is not at {path} from it, or has changed. Put "
+            "the original back, or select again."
+        )
+    return _INNER_PARENT, copy_dataset(original, inner, force, threads)
+
+
+def _is_parent(place: Place | None, view: Manifest) -> bool:
+    assert view.parent
+    try:
+        head = head_of(place) if place else None
+    except (AccessError, DataError, MismatchError):
+        return False
+    if not head or head.manifest.tokenizer.sha256 != view.tokenizer.sha256:
+        return False
+    for pinned in view.parent.splits:
+        shards = head.manifest.sources.get(pinned.source, Source()).splits.get(pinned.split, ())
+        if digests_of(head.manifest, shards[: pinned.shards])[-1].hex() != pinned.digest:
+            return False
+    return True
 
 
 def extends(later: Manifest, earlier: Manifest) -> bool:
     """Whether a dataset has all that another has, in the same order."""
 
-    def content(manifest: Manifest) -> dict[tuple[str, str], list[str]]:
+    def content(manifest: Manifest) -> dict[tuple[str, str], list[bytes]]:
         return {
-            (name, split): [
-                shard.files[kind].sha256 for shard in shards for kind in ("tokens", "ends")
-            ]
+            (name, split): digests_of(manifest, shards)
             for name, source in manifest.sources.items()
             for split, shards in source.splits.items()
         }

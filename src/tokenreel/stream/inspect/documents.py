@@ -1,17 +1,14 @@
 """Documents as people know them: by their input, line and id, and as text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from tokenreel.arrays import Ints, by_shard
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.array import TokenArray
-from tokenreel.store.origins import Wanted, matches, origins_at
-from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.tokenizer import load_tokenizer
+from tokenreel.stream.bound import BoundPlan
 from tokenreel.values import Value
 
 
@@ -35,24 +32,20 @@ class Decoder(NamedTuple):
 
 def describe_documents(array: TokenArray, source: str, numbers: Ints) -> list[Document]:
     starts, stops = array.document_spans(numbers)
-    lengths, found = np.subtract(stops, starts).tolist(), {}
-
-    def describe(place: tuple[int, Ints, Ints]) -> None:
-        shard, where, local = place
-        files = array.shards[shard]
-        origins = origins_at(files.open_origins(), files.line_offset, local.tolist())
-        for i, origin in zip(where.tolist(), origins, strict=True):
-            found[i] = Document(source, int(numbers[i]), lengths[i], *origin)
-
-    in_flight(describe, list(by_shard(array.document_starts, numbers)))
-    return [found[i] for i in range(len(numbers))]
+    columns = numbers.tolist(), (stops - starts).tolist(), array.origins(numbers)
+    return [
+        Document(source, number, tokens, *origin)
+        for number, tokens, origin in zip(*columns, strict=True)
+    ]
 
 
-def find_documents(array: TokenArray, wanted: Wanted) -> Iterator[int]:
-    """The numbers of those that match. This scans the origins."""
-    for shard, first in zip(array.shards, array.document_starts.tolist(), strict=False):
-        for number in matches(shard.open_origins(), shard.line_offset, wanted):
-            yield first + number
+def describe_in_run(bound: BoundPlan, documents: Ints) -> list[Document]:
+    """Documents by their numbers across a run."""
+    described: dict[int, Document] = {}
+    for source, where, numbers in by_shard(bound.document_bases, documents):
+        pin, array, _ = bound.sources[source]
+        described |= zip(where.tolist(), describe_documents(array, pin.name, numbers), strict=True)
+    return [described[index] for index in range(len(documents))]
 
 
 def decoder(snapshot: Snapshot) -> Decoder:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tokenreel.arrays import Ints, groups, starts_of
+from tokenreel.arrays import starts_of
 from tokenreel.errors import require
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.manifest import Count
 from tokenreel.stream.bound import BoundPlan
-from tokenreel.stream.inspect.documents import Document, decoder, describe_documents
+from tokenreel.stream.inspect.documents import Document, decoder, describe_in_run
 from tokenreel.stream.read.outline import filled, outline, pieces_of
 from tokenreel.stream.read.traffic import worth_caching
 from tokenreel.stream.select.rows import rows_at
@@ -80,8 +80,7 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     pieces, held = pieces_of(bound, selection)
     firsts = pieces.edges.searchsorted(starts_of(rows.spans.row_lengths))  # each row's first piece
     count = max(int(firsts.searchsorted(_MOST_PIECES, "right")) - 1, 1)
-    piece_sources = np.repeat(rows.sources[:count], np.diff(firsts[: count + 1]))
-    documents = _described(bound, piece_sources, pieces.documents)
+    documents = describe_in_run(bound, pieces.documents[: firsts[count]])
     if not bound.array.distant or worth_caching(bound, steps, Share()):
         bound.array.announce(rows.spans.starts, rows.spans.lengths)
     tokens = bound.array.read(rows.spans.starts, rows.spans.lengths)
@@ -109,13 +108,3 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     timeline = bound.ordering.timeline
     skipped = timeline.unskipped(step) != step
     return Explanation(step, timeline.cursor(seed, step), skipped, len(positions), explained, note)
-
-
-def _described(bound: BoundPlan, sources: Ints, documents: Ints) -> dict[int, Document]:
-    """The document of each piece whose source is given, by the piece's index."""
-    described: dict[int, Document] = {}
-    for source, where in groups(sources):
-        pin, array, _ = bound.sources[source]
-        found = describe_documents(array, pin.name, documents[where] - bound.document_bases[source])
-        described |= zip(where.tolist(), found, strict=True)
-    return described

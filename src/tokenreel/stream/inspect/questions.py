@@ -1,6 +1,6 @@
 """What can be asked about a plan. Servers and embedded loaders answer from this one table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 from tokenreel.stream.amend import Amended, Amendment, amend
@@ -9,7 +9,7 @@ from tokenreel.stream.inspect.digest import Digest, DigestQuery, digest_steps
 from tokenreel.stream.inspect.explain import Explanation, StepQuery, explain
 from tokenreel.stream.inspect.locate import DocumentQuery, Locations, locate
 from tokenreel.stream.inspect.targets import Targets, TargetsQuery, count_targets
-from tokenreel.stream.plan.features import COUNT_TARGETS
+from tokenreel.stream.plan.features import COUNT_TARGETS, LOCATE_MANY
 from tokenreel.values import Value
 
 
@@ -21,7 +21,7 @@ class Question(NamedTuple):
     reply: type[Value]
     answer: Callable[[BoundPlan, Any], Value]
     has_text: bool = False  # from the data, which a server escapes unless the request is `raw`
-    needs: frozenset[str] = frozenset()  # of a server
+    needs: Callable[[Any], Set[str]] = lambda query: set()  # of a server
 
 
 QUESTIONS = {
@@ -29,10 +29,17 @@ QUESTIONS = {
     for question in (
         Question("AmendPlan", Amendment, Amended, amend),
         Question("ExplainStep", StepQuery, Explanation, explain, has_text=True),
-        Question("LocateDocument", DocumentQuery, Locations, locate, has_text=True),
+        Question(
+            "LocateDocument",
+            DocumentQuery,
+            Locations,
+            locate,
+            has_text=True,
+            needs=lambda query: {LOCATE_MANY} if query.wanted else set(),
+        ),
         Question("DigestSteps", DigestQuery, Digest, digest_steps),
         Question(
-            "CountTargets", TargetsQuery, Targets, count_targets, needs=frozenset([COUNT_TARGETS])
+            "CountTargets", TargetsQuery, Targets, count_targets, needs=lambda _: {COUNT_TARGETS}
         ),
     )
 }

@@ -37,6 +37,7 @@ class Layout(abc.ABC):
 
     full_rows: ClassVar[bool] = False  # each has `Settings.width` tokens, and so no padding
     single_documents: ClassVar[bool] = False  # each is one document, or a window of one
+    keeps_order: ClassVar[bool] = True  # their ids follow the order of the documents
     needs_boundaries: ClassVar[bool] = False  # they depend on where documents end
 
     rows: int
@@ -66,9 +67,12 @@ class Layout(abc.ABC):
     @property
     def spans_a_row(self) -> float:
         """About how many places in the tokens a row is read from."""
-        if self.full_rows or self.single_documents:
+        array = self._array
+        if self.single_documents or (self.full_rows and array.stored is array):
             return 1
-        array = self._array  # a document has a piece for each width of it, and then the rest
+        if self.full_rows:  # a view's documents lie apart
+            return 1 + array.documents / max(self.rows, 1)
+        # A document has a piece for each width of it, and then the rest.
         pieces = max(array.documents, array.documents / 2 + array.tokens / self._settings.width)
         return pieces / max(self.rows, 1)
 
@@ -79,6 +83,14 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def rows_with(self, document: int) -> Ints:
         """The ids of the rows that have any of a document's tokens."""
+
+    @abc.abstractmethod
+    def rows_of_shard(self, shard: int) -> Ints:
+        """The ids of the rows that have any of a shard's tokens."""
+
+    def unshared(self, spans: Spans) -> Spans:
+        """Without the last token of a row, where the next row has it too."""
+        return spans
 
     @classmethod
     def prepare(cls, array: TokenArray, settings: Settings, submit: Submit) -> None:
@@ -110,6 +122,9 @@ class Indexed(Layout):
     @classmethod
     def deriver(cls, settings: Settings) -> Deriver:
         return Deriver.of(cls.index_name, cls.index, cls.index_columns, settings.width)
+
+    def rows_of_shard(self, shard: int) -> Ints:
+        return np.arange(*self._indexes.row_starts[shard : shard + 2])
 
     def _shards_of(self, first_shards: Ints, ids: Ints) -> tuple[Ints, Ints]:
         """Each row's shard, and its number in that."""

@@ -18,6 +18,7 @@ class BestFit(Indexed):
 
     index_name = "bestfit2"
     index_columns = 2
+    keeps_order = False
 
     def cut(self, first_shards: Ints, ids: Ints) -> Spans:
         width = self._settings.width

@@ -52,6 +52,10 @@ class Documents(Indexed):
         first = self._indexes.row_starts[shard] + windows[:number].sum()
         return np.arange(first, first + windows[number])
 
+    def unshared(self, spans: Spans) -> Spans:
+        _, stops = self._array.document_spans(spans.documents)
+        return spans._replace(lengths=spans.lengths - (spans.starts + spans.lengths < stops))
+
     @staticmethod
     def index(ends: Ints, width: int) -> Index:
         """The first document and each long one lead a part, which has the short ones after it too.

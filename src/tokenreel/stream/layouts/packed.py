@@ -24,6 +24,15 @@ class Packed(Layout):
 
     def rows_with(self, document: int) -> Ints:
         [start], [stop] = self._array.document_spans(np.array([document]))
+        return self._rows_between(start, stop)
+
+    def rows_of_shard(self, shard: int) -> Ints:
+        return self._rows_between(*self._array.token_starts[shard : shard + 2])
+
+    def unshared(self, spans: Spans) -> Spans:
+        return spans._replace(lengths=spans.lengths - self._settings.shift)
+
+    def _rows_between(self, start: int, stop: int) -> Ints:
         seq_len = self._settings.seq_len
         first = max(start - self._settings.shift, 0) // seq_len
         return np.arange(first, min(ceil_div(stop, seq_len), self.rows))

@@ -10,7 +10,8 @@ from tokenreel.values import plain
 _ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.added]
 
 COUNT_TARGETS = "count_targets"  # a server answers CountTargets
-FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS])  # all that this release has
+LOCATE_MANY = "locate_many"  # its LocateDocument takes `wanted`
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY])  # all that this release has
 
 
 def needed_by(run: Settings | Plan) -> frozenset[str]:

@@ -44,11 +44,14 @@ class ListedOrdering(Ordering):
     def _epochs(self, mixes: Sequence[Mix]) -> Epochs:
         return Epochs([(0, len(self._ids))])
 
-    def _positions_near(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
+    def _positions_near(
+        self, seed: int, source: int, ids: Ints, within: range
+    ) -> Iterator[tuple[Ints, Ints]]:
         length = len(self._ids)
-        if places := np.flatnonzero((self._sources == source) & (self._ids == row)).tolist():
+        places = np.flatnonzero((self._sources == source) & np.isin(self._ids, ids))
+        if len(places):
             for start in range(within.start - within.start % length, within.stop, length):
-                yield from (start + place for place in places)
+                yield start + places, self._ids[places]
 
 
 def is_listed(plan: Plan) -> bool:

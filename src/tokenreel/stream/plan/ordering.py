@@ -1,7 +1,6 @@
 """A plan's global order: which row of which source stands at each position. It reads no data."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,7 +16,7 @@ from tokenreel.order.timeline import Cursor, Resize, Timeline
 from tokenreel.stream.plan.plan import Phase, Plan
 from tokenreel.stream.settings import MAX_LEAVING, Settings
 
-_SEGMENTS_AT_ONCE = 4096
+_INVERTED_AT_ONCE = 2**16
 
 
 class Ordering:
@@ -70,9 +69,17 @@ class Ordering:
             ids = (ids.astype(object) * self._totals[sources] // sizes).astype(np.int64)
         return sources, ids
 
-    def positions(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
-        """The inverse of `rows`: the positions in a range that have a row, in order."""
-        return (at for at in self._positions_near(seed, source, row, within) if at in within)
+    def positions(
+        self, seed: int, source: int, ids: Ints, within: range
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """The inverse of `rows`: the positions in a range that have any of these rows, and which.
+
+        They come many at a time, in no order.
+        """
+        for positions, found in self._positions_near(seed, source, ids, within):
+            inside = (within.start <= positions) & (positions < within.stop)
+            if inside.any():
+                yield positions[inside], found[inside]
 
     def counts(self, position: int) -> Ints:
         """How many of the first `position` rows each source gives."""
@@ -140,21 +147,26 @@ class Ordering:
     def _epochs(self, mixes: Sequence[Mix]) -> Epochs:
         return Epochs([(mix.start, sum(mix.sizes)) for mix in mixes])
 
-    def _positions_near(self, seed: int, source: int, row: int, within: range) -> Iterator[int]:
-        """Those of `positions`, and perhaps some just outside the range."""
-        size = int(self.sizes[source])
-        total = int(self._totals[source])
-        kept = ceil_div(row * size, total)  # its id in the subset of `max_rows`
-        if kept * total // size != row:
-            return
+    def _positions_near(
+        self, seed: int, source: int, ids: Ints, within: range
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """Those of `positions`, and perhaps some outside the range."""
+        kept = ids  # their ids in the subset of `max_rows`
+        if (size := int(self.sizes[source])) < (total := int(self._totals[source])):
+            kept = ceil_div(ids.astype(object) * size, total)
+            in_subset = kept * total // size == ids
+            ids, kept = ids[in_subset], kept[in_subset].astype(np.int64)
         draws = range(*(int(self.counts(edge)[source]) for edge in (within.start, within.stop)))
-        segments = self.blend.passes.holding(source, kept, draws)
-        while some := list(itertools.islice(segments, _SEGMENTS_AT_ONCE)):
-            firsts, passes, lows, sizes = np.array(some).T
-            sources = np.full_like(firsts, source)
-            keys = self._pass_keys(seed, sources, passes, lows)
-            places = self._shuffle.place_of(kept - lows, sizes, keys, self._blocks)
-            yield from self.blend.positions(sources, firsts + places).tolist()
+        for segment, times in self.blend.passes.covering(source, draws):
+            own = np.flatnonzero((segment.low <= kept) & (kept < segment.low + segment.size))
+            for first in range(0, times * len(own), _INVERTED_AT_ONCE):
+                pairs = np.arange(first, min(first + _INVERTED_AT_ONCE, times * len(own)))
+                repeats, which = np.divmod(pairs, len(own))
+                sources, lows, sizes = (np.full_like(pairs, n) for n in (source, *segment[2:]))
+                keys = self._pass_keys(seed, sources, segment.number + repeats, lows)
+                places = self._shuffle.place_of(kept[own[which]] - lows, sizes, keys, self._blocks)
+                drawn = segment.first_draw + repeats * sizes + places
+                yield self.blend.positions(sources, drawn), ids[own[which]]
 
     def _pass_keys(self, seed: int, sources: Ints, passes: Ints, lows: Ints) -> Keys:
         keys = derive(self.source_keys(seed, "shuffle")[sources], passes)

@@ -27,11 +27,10 @@ class Pinned(NamedTuple):
 def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
     """The build that a new run reads: the latest, or the one before while it is being added to."""
     manifest = snapshot.header
-    if manifest.status == "complete" or settings.follow or settings.allow_unfinished:
+    if settings.follow or settings.allow_unfinished:
         return manifest.builds[-1]
-    for build in reversed(manifest.builds[:-1]):
-        if build.finished:
-            return build
+    if build := manifest.finished_build:
+        return build
     reason = f"{manifest.status}: {manifest.error}" if manifest.error else manifest.status
     raise MismatchError(
         f"dataset {snapshot.root.name!r} is unfinished ({reason}). Train while it builds with "

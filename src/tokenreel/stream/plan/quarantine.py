@@ -34,8 +34,8 @@ class Quarantine:
         self._documents = table[:, 0].copy()  # (documents,) sorted
         self._steps = table[:, 1].copy()  # (documents,)
 
-    def __bool__(self) -> bool:
-        return bool(len(self._documents))
+    def __len__(self) -> int:
+        return len(self._documents)
 
     def has_any(self, firsts: Ints, stops: Ints) -> NDArray[np.bool_]:
         """Whether each run of documents has one that is ever quarantined."""

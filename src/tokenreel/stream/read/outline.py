@@ -42,11 +42,7 @@ def filled(block: RowBlock, ids: NDArray[Any], settings: Settings) -> RowBlock:
 
 def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[np.bool_]]:
     """The rows as parts of documents, and which of those are quarantined."""
-    spans = selection.rows.spans
-    if len(spans.documents):
-        pieces = Pieces(starts_of(spans.lengths), spans.documents, spans.offsets)
-    else:
-        pieces = bound.array.pieces(spans.starts, spans.lengths)
+    pieces = selection.rows.pieces(bound.array)
     return pieces, _held(bound, selection, pieces.documents, pieces.edges[:-1])
 
 

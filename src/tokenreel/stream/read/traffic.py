@@ -13,7 +13,6 @@ from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.plan.pins import Pinned
 from tokenreel.stream.select.share import Share
 from tokenreel.values import Value
-from tokenreel.wording import size
 
 _REQUEST_BYTES = 2**19  # a request takes about as long as fetching this many
 _USABLE = 0.5  # of the cache; the rest is for fetching ahead, and for ranks that lag
@@ -61,22 +60,18 @@ def traffic(bound: BoundPlan, cache: Cache, rows: int, part: float = 1) -> Traff
     return min(through_cache, _by_range(bound, cache, rows * part), key=lambda way: way.cost)
 
 
-def warning(bound: BoundPlan) -> str:
-    """What a user should know of data that has no checksums, if the run has any."""
-    advice = next((s.advice for s in bound.snapshots.values() if s.unchecked), "")
+def thrashes(bound: BoundPlan) -> Cache | None:
+    """The cache of a run from a bucket, if it would fetch the same shards many times."""
     cache = bucket_cache(bound)
-    if not advice or not cache or _stays_cached(_sources(bound), cache.limit):
-        return advice
-    return (
-        f"{advice} Until then it cannot be read by range, and through a cache of "
-        f"{size(cache.limit)}, this order will fetch the same shards again and again."
-    )
+    return None if not cache or _stays_cached(_sources(bound), cache.limit) else cache
 
 
 def _by_range(bound: BoundPlan, cache: Cache, rows: float) -> Traffic:
     array = bound.array
     spans = rows * bound.layout.spans_a_row
     lookups = spans if bound.settings.document_mask and bound.layout.full_rows else 0
+    if array.stored is not array:
+        lookups = 2 * rows  # a view's ends, and its picks
     requests = spans
     fetched = rows * _row_bytes(bound) + spans * BLOCK  # a span's first and last blocks come whole
     for whole, reads, each in (
@@ -114,16 +109,23 @@ def _stays_cached(sources: list[_Source], limit: int) -> bool:
 
 
 def _sources(bound: BoundPlan) -> list[_Source]:
-    return [_source(bound, source) for source in bound.sources if source.array.shards]
+    """The sources of a view share its parent, which counts once."""
+    homes = {
+        source.array.shards.prefixes[0].table.parent or i: source
+        for i, source in enumerate(bound.sources)
+    }
+    return [_source(bound, source) for source in homes.values() if source.array.shards]
 
 
 def _source(bound: BoundPlan, source: Pinned) -> _Source:
     settings = bound.settings
-    shards = np.diff(source.array.token_starts) * source.array.dtype.itemsize
+    stored = source.array.stored
+    shards = np.diff(stored.token_starts) * stored.dtype.itemsize
     total = int(shards.sum())
     pieces = len(shards) if _is_unchecked(bound) else int(ceil_div(shards, PIECE).sum())
     piece = total // pieces
-    if settings.shuffle == "full" or settings.row_ids or settings.max_rows:
+    scattered = settings.shuffle == "full" or settings.row_ids or settings.max_rows
+    if scattered or stored is not source.array:
         return _Source(total, piece, total, 1)
     # Rows with neighbouring ids are neighbours in their shard, or else anywhere in it.
     margin = piece if source.layout.spans_a_row == 1 else int(shards.max())

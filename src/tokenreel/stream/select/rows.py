@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import Ints
+from tokenreel.arrays import Ints, starts_of
 from tokenreel.order.keys import as_keys, derive
+from tokenreel.store.array import Pieces, TokenArray
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts.base import Spans
 
@@ -17,6 +18,13 @@ class Rows(NamedTuple):
     ids: Ints  # (rows,) each in its source
     spans: Spans
     crops: Ints  # (rows,) the tokens that `crop` took from the front of each
+
+    def pieces(self, array: TokenArray) -> Pieces:
+        """The rows as parts of documents."""
+        spans = self.spans
+        if len(spans.documents):
+            return Pieces(starts_of(spans.lengths), spans.documents, spans.offsets)
+        return array.pieces(spans.starts, spans.lengths)
 
 
 class Drawn(NamedTuple):

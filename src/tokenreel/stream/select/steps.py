@@ -50,17 +50,31 @@ def positions_of(bound: BoundPlan, seed: int, steps: range, share: Share) -> tup
     return share.of(*bound.ordering.timeline.spans(steps))
 
 
-def place_of(bound: BoundPlan, seed: int, position: int) -> tuple[int, int] | None:
-    """The inverse of `positions_of`: a position's step and its row there, if any step has it."""
+def places_of(bound: BoundPlan, seed: int, positions: Ints) -> tuple[Ints, Ints]:
+    """The inverse of `positions_of`: each one's step, or -1 if none has it, and its row there."""
     timeline = bound.ordering.timeline
-    if (step := timeline.step_with(position)) is None:
-        return None
-    if not bound.settings.bucket_steps:
-        return step, position - timeline.start(step)
-    group = bound.ordering.bucket_group(step)
-    _, positions = _bucketed(bound, seed, group, Share())
-    later, row = divmod(int(np.argmax(positions == position)), timeline.batch_size(step))
-    return group.start + later, row
+    steps = timeline.steps_with(positions)
+    rows = positions - timeline.spans_of(np.maximum(steps, 0))[0]
+    if bound.settings.bucket_steps:
+        left = np.flatnonzero(steps >= 0)
+        left = left[np.argsort(steps[left])]
+        drawn_for = steps[left]
+        done = 0
+        while done < len(left):
+            group = bound.ordering.bucket_group(int(drawn_for[done]))
+            own = left[done : drawn_for.searchsorted(group.stop)]
+            slots = _slots(bound, seed, group)[positions[own] - timeline.start(group.start)]
+            later, rows[own] = np.divmod(slots, timeline.batch_size(group.start))
+            steps[own] = group.start + later
+            done += len(own)
+    return steps, rows
+
+
+def _slots(bound: BoundPlan, seed: int, group: range) -> Ints:
+    """For each position of a group in turn: how many of its rows are delivered before that one."""
+    return bound.remembered(
+        ("slots", seed, group), lambda: np.argsort(_bucketed(bound, seed, group, Share())[1])
+    )
 
 
 def _bucketed(bound: BoundPlan, seed: int, steps: range, share: Share) -> tuple[Ints, Ints]:

@@ -1,0 +1,1 @@
+"""Finds text in token shards, with no index."""
