@@ -181,6 +181,21 @@ def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsy
     assert re.match(r"0 corpus.jsonl \d+ Item", capsys.readouterr().out)
 
 
+def test_the_ablation_and_the_decontamination(tmp_path, monkeypatch, capsys):
+    said = shell(commands("docs/curating.md"), tmp_path)
+    assert re.search(r"id page-704\n.*most moons.*\n  steps so far: .*\n  steps to come: \d", said)
+    assert (tmp_path / "contaminated.txt").read_text().split() == ["page-70", "page-704"]
+    assert "1 of the 2 listed ids were not found" in said
+    monkeypatch.chdir(tmp_path)
+    sql = "SELECT id FROM documents WHERE quarantined"
+    assert tokenreel.query("data/good", sql, "runs/good").to_pylist() == [{"id": "page-704"}]
+    assert tokenreel.query("data/clean", "SELECT * FROM documents").num_rows == 199
+    assert tokenreel.query("data/mild", "SELECT id FROM documents")["id"].to_pylist() == ["page-9"]
+    assert (tmp_path / "step-7.csv").read_text().count("page-") > 3
+    exec(snippets("docs/curating.md")[0], {"tokenreel": tokenreel})
+    assert "most moons?<|endoftext|>\ndata/long is selected" in capsys.readouterr().out
+
+
 def test_the_commands_for_other_files_and_buckets(s3, mix, tmp_path):
     run("export", mix, "--format=megatron", "--source=prose", "--out", tmp_path / "megatron")
     for path in (tmp_path / "megatron").glob("prose-train.*"):
@@ -203,7 +218,9 @@ def test_every_command_line_is_one_that_the_program_takes():
     lines = re.findall(r"^(?:\$ |torchrun .* -m )?tokenreel (.*)", blocks, re.MULTILINE)
     assert len(lines) > 30
     for line in lines:
-        name, *words = shlex.split(line.replace("$STEP", "1"), comments=True)
+        name, *words = shlex.split(
+            re.sub(r" > \S+$", "", line).replace("$STEP", "1"), comments=True
+        )
         cli.tokenreel.commands[name].make_context(name, words)
 
 

@@ -63,7 +63,12 @@ def test_the_latest_commit_by_git_url(tmp_path):
 
 def test_a_wheel_alone_and_then_with_extras(tmp_path, wheel):
     base = Environment(tmp_path, wheel)
-    for command, extra in ((BUILD, "build"), (["train", "data", "--out", "run"], "train")):
+    needing = {
+        "build": BUILD,
+        "train": ["train", "data", "--out=run"],
+        "query": ["query", "d", "q"],
+    }
+    for extra, command in needing.items():
         [line] = base.run("tokenreel", *command, ok=False).splitlines()
         assert f'pip install ".[{extra}]"' in line
 

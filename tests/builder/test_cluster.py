@@ -48,7 +48,7 @@ def cluster(workers, **options):
         yield address, started
 
 
-def test_plan_prepare_derives_indexes_on_the_workers(mix, tmp_path):
+def test_indexes_and_searches_are_done_on_the_workers(mix, tmp_path):
     from distributed import Client, get_task_stream
 
     shared = os.environ | {"TOKENREEL_CACHE": str(tmp_path / "shared")}
@@ -57,6 +57,11 @@ def test_plan_prepare_derives_indexes_on_the_workers(mix, tmp_path):
         with get_task_stream(client) as tasks:
             said = run(*command, "--prepare", "--scheduler", address, env=shared).stdout
         assert tasks.data
+        search = "search", mix, "of the", "--json"
+        with get_task_stream(client) as tasks:
+            found = run(*search, "--scheduler", address).stdout
+        assert tasks.data
+        assert found == run(*search).stdout != "[]\n"
         assert "Give both" in run(*command, "--scheduler", address, ok=False).stderr
     shards = len(list(mix.glob("shards/*/train*.ends")))
     assert said == f"{shards} indexes are ready.\n"

@@ -16,6 +16,7 @@ from tokenreel.builder.progress import Progress
 from tokenreel.builder.recipe import Fim, HeldOut, Recipe, SourceRecipe
 from tokenreel.builder.report import Report
 from tokenreel.cli import tokenreel as commands
+from tokenreel.curate.selection import Kept, Selection
 from tokenreel.store.origins import Origin
 from tokenreel.store.snapshot import Info, SplitInfo
 from tokenreel.stream.dataset import Rows
@@ -28,7 +29,7 @@ from tokenreel.v1 import builder_pb2, data_pb2
 RECORDED = Path(__file__).with_name("surface.txt")
 # Programs get these from calls, or write their keys. They need not import them.
 _RESULTS = [BackgroundBuild, Progress, Report, Info, SplitInfo, Origin, Rows]
-_RESULTS += [Explanation, ExplainedRow, Piece, Document, Location, Place]
+_RESULTS += [Explanation, ExplainedRow, Piece, Document, Location, Place, Selection, Kept]
 _KEYS = [Recipe, SourceRecipe, Fim, HeldOut, Change, tokenreel.Settings]
 _SOURCE = "src", "builder", "dataserver", "trainer"
 _PROTOCOLS = {"__init__", "__iter__", "__len__", "__getitem__", "__enter__"}
@@ -102,9 +103,11 @@ def _proto(file):
 
 
 def _named_in_source():
-    text = "".join(path.read_text() for top in _SOURCE for path in (PROJECT / top).rglob("*.py"))
+    paths = [path for top in _SOURCE for path in (PROJECT / top).rglob("*.py")]
+    text = "".join(path.read_text() for path in paths)
     yield from (f"variable {name}" for name in re.findall(r'"(TOKENREEL_[A-Z_]*[A-Z])"', text))
-    yield from (f"metric {name}" for name in re.findall(r'"(tokenreel_[a-z_]*[a-z])"', text))
+    served = "".join(path.read_text() for path in paths if path.parent.name != "curate")  # not SQL
+    yield from (f"metric {name}" for name in re.findall(r'"(tokenreel_[a-z_]*[a-z])"', served))
     for path in (PROJECT / "trainer/adapters").glob("*.py"):
         names = re.findall(r'__all__ = \["(\w+)"\]', path.read_text())
         yield from (f"tokenreel.trainer.adapters.{path.stem}.{name}" for name in names)

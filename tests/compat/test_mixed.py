@@ -225,3 +225,28 @@ def test_steps_need_a_new_server_only_where_it_must_count(datasets, servers):
         tokenreel.TokenreelError, match=UPGRADE.format("count_targets", side="server")
     ):
         counts("old", layout="bestfit")
+
+
+def test_0_1_refuses_a_view_but_reads_one_from_a_new_server(read, datasets):
+    tokenreel.select(datasets / "old", where="number % 2 = 0", out=datasets / "view")
+    expected = read("new", None, "view")
+    assert read("old", "new", "view") == expected != read("new", None, "old")
+    for server in (None, "old"):
+        assert "format version 2" in read("old", server, "view")["error"]
+
+
+def test_0_1_reads_and_keeps_a_dataset_that_was_given_fields(old, do, recipe, datasets, tmp_path):
+    copy = shutil.copytree(datasets / "old", tmp_path / "out")
+    expected = do("old", "read", dataset=copy, **BASE)
+    run("build", "--recipe", recipe, "--fields", "again=text", "--out", copy)
+    assert do("old", "read", dataset=copy, **BASE) == expected
+    assert "is up to date" in do("old", "build", recipe=recipe, out=copy)
+    assert "is intact" in run("verify", copy, env=old).stdout
+    assert tokenreel.query(copy, "SELECT count(again) AS n FROM documents")["n"][0].as_py() == 160
+
+
+def test_an_old_server_is_not_asked_for_many_ids(servers):
+    loader = tokenreel.Loader("old", server=servers["old"], **BASE)
+    assert loader.locate(input="code.jsonl")
+    with pytest.raises(tokenreel.MismatchError, match=UPGRADE.format("locate_many", side="server")):
+        loader.locate(id=["a", "b"])

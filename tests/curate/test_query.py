@@ -151,7 +151,7 @@ def test_a_run_reads_a_document_through_any_view_of_it(web, tmp_path, small_shar
 
 def test_a_state_of_other_data_is_refused(web, mix):
     state = Loader(mix, seq_len=8, global_batch_size=2).state_dict()
-    with pytest.raises(tokenreel.MismatchError, match="must be the run's own dataset"):
+    with pytest.raises(tokenreel.MismatchError, match="Give the dataset that the run read"):
         tokenreel.query(web, "SELECT 1", state=state)
 
 

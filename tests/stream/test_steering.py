@@ -195,6 +195,7 @@ def check_looking_back(job, draw):
             for row in told.rows:
                 for piece in row.pieces:
                     place = step, row.row, row.rank, row.row_id, told.skipped, piece.quarantined
+                    place += piece.start, piece.tokens
                     places.setdefault(piece.document, set()).add(place)
             if step in seen:
                 assert [

@@ -139,8 +139,8 @@ def _bind(catalog: Catalog, dataset: str, plan: Plan) -> BoundPlan:
         except (MismatchError, NotFoundError) as error:
             errors.append(error)
     raise type(errors[0])(
-        f"the state does not fit {dataset}, which must be the run's own dataset or a view of it: "
-        f"{errors[0]}"
+        f"the state does not fit {dataset}. Give the dataset that the run read, or a view of that. "
+        f"In detail: {errors[0]}"
     )
 
 

@@ -22,6 +22,7 @@ _PAGE = BLOCK * 8 // WORD  # items
 _MOST_KEPT_ITEMS = 2**21
 _MOST_KEPT_SHARDS = 1024
 _SEARCHES_AT_ONCE = 2048
+_MOST_SIGNPOSTS = 2**17
 _PACKED_AT_ONCE = 2**16
 
 _kept: Memo[Ints] = Memo(8 * _MOST_KEPT_ITEMS)
@@ -89,15 +90,18 @@ class Column:
         return items
 
 
-@dataclass(frozen=True, eq=False)
 class Partition:
     """Positions, divided into numbered parts: tokens into documents, say.
 
     `ends` has where each part stops in its shard, in whole words.
     """
 
-    ends: Column
-    bases: Ints  # (shards + 1,) each shard's first position
+    def __init__(self, ends: Column, bases: Ints) -> None:
+        self.ends = ends
+        self.bases = bases  # (shards + 1,) each shard's first position
+        # Some parts, and where they start: each shard's first, and those at the edges of blocks
+        # that searches have read. Once a block is known, a search in it takes one read.
+        self._signposts = np.stack([ends.starts, bases])  # (2, signposts)
 
     def parts_at(self, positions: Ints) -> Ints:
         """The number of the part that holds each position."""
@@ -137,10 +141,12 @@ class Partition:
         """Guess by proportion, read that block, and narrow down. Most take one guess or two."""
         shards = self.bases.searchsorted(positions, "right") - 1  # (positions,) like the next five
         first_parts = self.ends.starts[shards]
-        low = first_parts.copy()  # each position is in one of the parts from `low` up to `high`
-        high = self.ends.starts[shards + 1]
-        start = self.bases[shards]  # where those parts start and stop
-        stop = self.bases[shards + 1]
+        signposts = self._signposts
+        after = signposts[1].searchsorted(positions, "right")
+        # Each position is in one of the parts from `low` up to `high`, which span `start:stop`.
+        low, start = signposts[:, after - 1]
+        high, stop = signposts[:, after]
+        seen = []
         for attempt in itertools.count():
             if not len(left := np.flatnonzero(high - low > 1)):
                 break
@@ -157,6 +163,7 @@ class Partition:
             ends = self._read_ends(page_shards, pages, counts)
 
             edges = starts_of(counts)
+            seen += [[pages + 1, ends[edges[:-1]]], [pages + counts, ends[edges[1:] - 1]]]
             first, last = edges[page], edges[page + 1]
             at = np.clip(ends.searchsorted(wanted, "right"), first, last)
             passed = own + at - first  # the parts before this one end at or before the position
@@ -168,7 +175,10 @@ class Partition:
             stop[left[lowered]] = ends[at[lowered]]
             if (stuck := ~(raised | lowered)).any():
                 raise not_rising(self.ends.file_of(int(shards[left[stuck][0]])))
-        return low
+        if attempt > 1 and len(signposts[0]) < _MOST_SIGNPOSTS:
+            self._signposts = _merged(signposts, np.concatenate(seen, axis=1))
+        parts: Ints = low
+        return parts
 
     def _read_ends(self, shards: Ints, firsts: Ints, counts: Ints) -> Ints:
         """Runs of ends, as positions."""
@@ -183,3 +193,11 @@ class Partition:
         if not good.all():
             raise not_rising(self.ends.file_of(int(shards[~good][0])))
         return ends + np.repeat(self.bases[shards], counts)
+
+
+def _merged(known: Ints, more: Ints) -> Ints:
+    """Both are (2, signposts). The result is in order, as `known` is, and has each part once."""
+    more = more[:, np.unique(more[0], return_index=True)[1]]
+    places = known[0].searchsorted(more[0])
+    new = known[0, places] != more[0]
+    return np.insert(known, places[new], more[:, new], axis=1)

@@ -73,7 +73,7 @@ def relative_url(url: str, path: str) -> str | None:
     """None if the path leads out of the bucket.
 
     >>> relative_url("s3://b/sets/good", "../web"), relative_url("s3://b/good", "../../web")
-    ('s3://b/web', None)
+    ('s3://b/sets/web', None)
     """
     top, key = split_url(url)
     joined = posixpath.normpath(posixpath.join(key, path))
