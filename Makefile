@@ -1,6 +1,8 @@
 PYTHON ?= python3
 SHELL := bash
 BIN := .venv/bin
+# Most modules of the large libraries are never imported, and compiling them all takes minutes.
+INSTALL := install --quiet --no-compile
 FRAMEWORKS := .venv-frameworks/bin/pytest -n 2 -m "frameworks or not frameworks"
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 
@@ -63,24 +65,24 @@ bench: .venv/installed  ## CORPUS= is a folder of JSON Lines; ONLY= names sectio
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	$(BIN)/pip $(INSTALL) -r requirements-dev.txt -e ".[all]"
 	touch $@
 
 .venv-frameworks/installed: pyproject.toml requirements-frameworks.txt
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet -r requirements-frameworks.txt -e ".[build]"
-	.venv-frameworks/bin/pip install --quiet --no-deps torchtitan==0.4.0
+	.venv-frameworks/bin/pip $(INSTALL) -r requirements-frameworks.txt -e ".[build]"
+	.venv-frameworks/bin/pip $(INSTALL) --no-deps torchtitan==0.4.0 trl==1.20.0
 	touch $@
 
 .venv-frameworks/floors/installed: .venv-frameworks/installed requirements-floors.txt
 	rm -rf $(@D)
-	.venv-frameworks/bin/pip install --quiet --no-deps --target $(@D) -r requirements-floors.txt
+	.venv-frameworks/bin/pip $(INSTALL) --no-deps --target $(@D) -r requirements-floors.txt
 	touch $@
 
 # Stubs refuse to load under a grpcio or protobuf older than their generator, so it is an old one.
 .venv-protoc/installed:
 	$(PYTHON) -m venv .venv-protoc
-	.venv-protoc/bin/pip install --quiet grpcio-tools==1.66.2 mypy-protobuf==3.6.0 "setuptools<81"
+	.venv-protoc/bin/pip $(INSTALL) grpcio-tools==1.66.2 mypy-protobuf==3.6.0 "setuptools<81"
 	touch $@
 
 protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \

@@ -87,7 +87,8 @@ class FieldTypes:
                 raise InputError(
                     f"{clash}. Mend one of them, or drop the field with `--fields {name}=`."
                 )
-            if after != before or len(set(map(_word, seen)) - {""}) == 1:
+            is_first_clash = len(set(map(_word, seen)) - {""}) == 1
+            if is_first_clash or after != before:
                 self._note(f"{clash}, so its column is text.")
         seen[kind] = place
 

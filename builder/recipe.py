@@ -104,7 +104,7 @@ def _check_fields(fields: Sequence[Field]) -> None:
     """SQL does not tell names apart by their case."""
     taken = {*TAKEN_NAMES, *TAKEN_NAMES_WITH_STATE, ""}
     for name, path in fields:
-        if name.lower() in taken or not name.isprintable():
+        if name.lower() in taken or name.lower().startswith("tokenreel_") or not name.isprintable():
             raise UsageError(
                 f"the field {path!r} cannot have the column {name!r}. Give it another, as in "
                 f"`--fields record_{name}={path}`."

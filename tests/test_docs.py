@@ -183,7 +183,10 @@ def test_the_walk_through_finds_and_removes_a_spike(tmp_path, monkeypatch, capsy
 
 def test_the_ablation_and_the_decontamination(tmp_path, monkeypatch, capsys):
     said = shell(commands("docs/curating.md"), tmp_path)
-    assert re.search(r"id page-704\n.*most moons.*\n  steps so far: .*\n  steps to come: \d", said)
+    for shown in re.findall(
+        r"```text\n(.*?)```", (PROJECT / "docs/curating.md").read_text(), re.DOTALL
+    ):
+        assert shown in said
     assert (tmp_path / "contaminated.txt").read_text().split() == ["page-70", "page-704"]
     assert "1 of the 2 listed ids were not found" in said
     monkeypatch.chdir(tmp_path)

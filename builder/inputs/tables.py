@@ -66,9 +66,31 @@ def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Itera
         if not (columns := _columns(batch.schema.names, source)):
             yield bare(next(numbers), no_such_key(source.text_key, batch.schema.names, fatal=True))
             return
+        batch = batch.select(columns)
+        if source.fields:
+            batch = _as_written(batch, source.id_key.partition(".")[0])
         for first in range(0, batch.num_rows, 256):
-            for row in batch.select(columns).slice(first, 256).to_pylist():
+            for row in batch.slice(first, 256).to_pylist():
                 yield record(next(numbers), row)
+
+
+def _as_written(batch: Any, id_column: str) -> Any:
+    """Widen each float32 by way of its digits, so that a score of 0.7 is not below 0.7."""
+
+    def retyped(kind: Any, new: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(retyped(field.type, new)) for field in kind])
+        return new if kind == pa.float32() else kind
+
+    def widened(name: str) -> Any:
+        column = batch[name]
+        digits = retyped(column.type, pa.string())
+        wide = retyped(column.type, pa.float64())
+        return (
+            column if wide == column.type or name == id_column else column.cast(digits).cast(wide)
+        )
+
+    return pa.RecordBatch.from_arrays(list(map(widened, batch.schema.names)), batch.schema.names)
 
 
 def _columns(names: list[str], source: SourceRecipe) -> list[str]:

@@ -145,3 +145,13 @@ def test_fields_are_added_in_a_bucket_and_read_from_it(s3, tmp_path):
     assert rows(f"{s3.top}/web", "SELECT ok, score FROM documents WHERE number = 1") == [
         (False, 2.5)
     ]
+
+
+def test_a_float32_keeps_the_digits_that_it_was_written_with(tmp_path):
+    narrow = pa.array([0.7, None], pa.float32())
+    nested = pa.StructArray.from_arrays([narrow], ["b"])
+    pq.write_table(
+        pa.table({"text": ["x", "y"], "a": narrow, "meta": nested}), tmp_path / "a.parquet"
+    )
+    build(tmp_path / "a.parquet", tmp_path / "out", fields="a,meta.b")
+    assert rows(tmp_path / "out", "SELECT a, b FROM documents") == [(0.7, 0.7), (None, None)]

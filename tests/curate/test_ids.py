@@ -59,3 +59,21 @@ def test_ids_are_found_through_the_cache_and_a_damaged_one_is_made_again(tmp_pat
         assert [location.document.number for location in found] == list(range(0, 3000, 2))
         [kept] = (tmp_path / "cache").rglob("*.ids")
         kept.write_bytes(kept.read_bytes()[::-1] if _ else kept.read_bytes())
+
+
+def test_an_input_that_is_named_exactly_stands_for_no_other(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("d.jsonl", "more/d.jsonl", "more/e.jsonl"):
+        write_records(tmp_path / name, [{"text": name}])
+    build(["d.jsonl", "more"], "out")
+    loader = Loader("out", seq_len=2, global_batch_size=1)
+    for name, number in (("d.jsonl", 0), ("more/d.jsonl", 1), ("e.jsonl", 2)):
+        assert [one.document.number for one in loader.locate(input=name, line=1)] == [number]
+
+
+def test_a_list_that_is_a_table_or_matches_nothing_is_noticed(web, tmp_path):
+    (tmp_path / "two.csv").write_text("id,score\ncode-1,3\n")
+    with pytest.raises(tokenreel.InputError, match="several columns"):
+        tokenreel.select(web, exclude_ids=tmp_path / "two.csv", out=tmp_path / "out")
+    [warning] = tokenreel.select(web, exclude_ids=["no"], out=tmp_path / "out").warnings
+    assert "nothing is excluded" in warning

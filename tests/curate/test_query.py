@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenreel
-from tests.curate.support import contents, delivered, ids_in, rows, write_records
+from tests.curate.support import build_web, contents, delivered, ids_in, rows, write_records
 from tests.support import PROJECT, build, run
 from tokenreel import Loader
 
@@ -164,3 +164,25 @@ def test_one_document_and_its_text(web, records):
         dataset.document("code", "train", 500)
     with pytest.raises(tokenreel.UsageError, match="-100"):
         dataset.decode([1, -100])
+
+
+def test_a_run_on_a_view_is_found_from_its_parent_and_from_other_views(tmp_path, records):
+    web = build_web(tmp_path, records)
+    tokenreel.select(web, where="score > 3", out=web.with_name("good"))
+    tokenreel.select(web.with_name("good"), shuffle=True, out=web.with_name("again"))
+    with Loader(web.with_name("good"), seq_len=16, global_batch_size=4, max_steps=5) as loader:
+        expected = counted(loader)
+        state = loader.state_dict()
+    assert read_so_far(web, state) == read_so_far(web.with_name("again"), state) == expected
+
+
+@pytest.mark.parametrize(
+    ("sql", "said"),
+    [
+        ("SELECT interrupted FROM documents", "has the columns"),
+        ("FROM documents WHERE id IN (SELECT 7)", "id::VARCHAR"),
+        ("SELECT 'infinity'::TIMESTAMP", "Cast it to VARCHAR"),
+    ],
+)
+def test_other_mistakes_in_a_query(web, sql, said):
+    assert said in run("query", web, sql, ok=False).stderr

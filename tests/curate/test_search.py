@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +134,15 @@ def test_the_limit_is_said_and_workers_find_the_same(web, monkeypatch):
         == everything
     )
     assert sum(scanned) == tokenreel.open_dataset(web).info.tokens
+
+
+def test_normalized_text_is_found_and_unknown_characters_match_nothing(tmp_path):
+    texts = ["the capital is Москва", "Menu:\nwe met at the cafe\u0301 today\nThe end"]
+    path = write_records(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    definition = json.loads(Path(hub_tokenizer("openai-community/gpt2")).read_text())
+    (tmp_path / "nfc.json").write_text(json.dumps(definition | {"normalizer": {"type": "NFC"}}))
+    build(path, tmp_path / "nfc", tokenizer=tmp_path / "nfc.json", eos="none")
+    assert [one.number for one in find(tmp_path / "nfc", ["met at the cafe\u0301 today\n"])] == [1]
+    build(path, tmp_path / "t5", tokenizer=hub_tokenizer("google-t5/t5-small"), eos="none")
+    with pytest.raises(tokenreel.UsageError, match="no tokens for some of this"):
+        find(tmp_path / "t5", ["the capital is 東京"])

@@ -85,7 +85,7 @@ def test_verify_checks_the_index_even_when_its_hash_is_right(copy, shift, messag
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ('"format": 1', '"format": 2', MismatchError, "Upgrade tokenreel"),
+        ('"format": 1', '"format": 3', MismatchError, "Upgrade tokenreel"),
         ('"uint16"', '"uint32"', DataError, "counts do not match"),
         ('"shards/', '"../shards/', DataError, "damaged"),
         ('"status"', "", DataError, "damaged"),

@@ -37,7 +37,7 @@ def linked(tmp_path_factory):
 def test_any_spans_are_read_as_slices_of_the_files(linked, monkeypatch, way):
     monkeypatch.setenv("TOKENREEL_READ_WITH", way)
     array = TokenArray.of(Snapshot.open(linked).split("s0", "train"), 3)
-    assert bool(array.shards[0].tokens.mapping()) == (way == "mmap" and mappings.can_gather())
+    assert bool(array.shards[0].content.mapping()) == (way == "mmap" and mappings.can_gather())
     tokens = np.tile(np.fromfile(array.shards[0].content.path, "<u4"), 3)
     near_edges = st.builds(lambda a, b: a * 1024 + b, st.integers(1, 30), st.integers(-1, 1))
     numbers = st.integers(1, 30_000) | near_edges

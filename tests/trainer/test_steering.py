@@ -162,8 +162,8 @@ def test_a_refused_change_alters_nothing(mix, server, remote):
         ({"skip": range(2, 9)}, UsageError, "starts at step 5 or later"),
         ({"skip": (6, 9)}, UsageError, "Give a range"),
         ({"quarantine": [("code", 999)]}, NotFoundError, "no document 999"),
-        ({"quarantine": ["code:1"]}, UsageError, "does not name a document"),
-        ({"quarantine": 7}, UsageError, "does not name a document"),
+        ({"quarantine": ["code:1"]}, NotFoundError, "have the id 'code:1'"),
+        ({"quarantine": 7.5}, UsageError, "does not name a document"),
         ({"step": 4, "global_batch_size": 8}, UsageError, "5 or more"),
     ):
         with pytest.raises(kind, match=message):

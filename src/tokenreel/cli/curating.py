@@ -115,7 +115,10 @@ def search(
     if more:
         _note(f"stopped at {len(found):,} documents, and there are more. Raise --limit.")
     else:
-        _note(f"{len(found):,} documents match, in {amount(tokens)} tokens")
+        _note(f"searched {amount(tokens)} tokens; documents that match: {len(found):,}")
+    if file and state and not as_json:
+        trained = sum(bool(one.steps) for one in found)
+        _note(f"the run has trained on a match in {trained:,} of them. --json gives the steps.")
 
 
 def _described(found: "FoundDocument") -> str:

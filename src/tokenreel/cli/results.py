@@ -6,17 +6,18 @@ import decimal
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tokenreel.cli.output import Cell, table
-from tokenreel.errors import require
+from tokenreel.errors import UsageError, require
 from tokenreel.store.files import replacing
 from tokenreel.wording import printable
 
 _MOST_SHOWN = 1000  # rows
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"(?!-[0-9]+\Z)[-=+@\t\r]")  # an id such as -3 is none
 
 
 def show_table(schema: Any, batches: Iterable[Any]) -> None:
@@ -41,7 +42,7 @@ def _write_json_lines(file: BinaryIO, schema: Any, batches: Iterable[Any]) -> No
 
 def _write_csv(file: BinaryIO, schema: Any, batches: Iterable[Any]) -> None:
     def inert(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+        is_formula = isinstance(value, str) and _FORMULA.match(value)
         return f"'{value}" if is_formula else value
 
     rows = itertools.chain([schema.names], _rows(batches))
@@ -80,7 +81,11 @@ def save(path: Path, schema: Any, batches: Iterable[Any]) -> None:
 
 def _rows(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     for batch in batches:
-        yield from zip(*(map(_plain, column.to_pylist()) for column in batch.columns), strict=True)
+        try:
+            columns = [column.to_pylist() for column in batch.columns]
+        except (OverflowError, ValueError) as error:
+            raise UsageError(f"a value cannot be shown ({error}). Cast it to VARCHAR.") from None
+        yield from zip(*(map(_plain, column) for column in columns), strict=True)
 
 
 def _plain(value: Any) -> Any:

@@ -28,7 +28,7 @@ def field_types(stored: Documents) -> dict[str, str]:
 
 
 def stored_columns(stored: Documents) -> Iterator[ColumnGroup]:
-    """Those that a view takes from its parent."""
+    """The columns that a view takes from its parent."""
     shards = stored.array.shards
     types = {"id": pa.string(), "input": pa.string(), "line": pa.int64()}
     yield ColumnGroup(types, lambda shard: _origins(shards[shard]))

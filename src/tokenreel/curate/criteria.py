@@ -34,6 +34,10 @@ class Criteria(Value, frozen=True, omit_defaults=True):
             f"the fraction is {self.fraction}. Use a number above 0 and up to 1: 0.1 is a tenth.",
         )
         require(not (self.order_by and self.shuffle), "give --order-by or --shuffle, not both.")
+        require(
+            not (self.order_by or "").strip().isdecimal(),
+            f"there is no column {self.order_by} to order by. Name one, such as `tokens`.",
+        )
         for name in ("where", "group_by", "order_by"):
             sql = getattr(self, name)
             require(sql is None or sql.strip(), f"`{name}` is empty. Give SQL, or leave it out.")

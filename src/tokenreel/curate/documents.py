@@ -8,7 +8,7 @@ import numpy as np
 from tokenreel.arrays import Ints, starts_of
 from tokenreel.errors import NotFoundError
 from tokenreel.store.array import TokenArray, concatenate
-from tokenreel.store.manifest import SPLITS, Build, Split
+from tokenreel.store.manifest import SPLITS, Build, Extent, Split
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.table import Prefix
 
@@ -50,14 +50,16 @@ class Documents:
         for source in sorted(build.ends if build else snapshot.header.sources):
             for split in SPLITS:
                 table = snapshot.split(source, split)
-                extent = build.ends[source].get(split) if build else None
-                if shards := len(table) if not build else extent.shards if extent else 0:
+                shards = len(table)
+                if build:
+                    shards = build.ends[source].get(split, Extent(0, 0)).shards
+                if shards:
                     parts.append(Part(source, split, Prefix(table, shards)))
         return cls(snapshot, parts)
 
     @property
     def stored(self) -> "Documents":
-        """Those that have the tokens, origins and fields: these, or a view's parent's."""
+        """The documents that have the tokens, origins and fields: these, or a view's parent's."""
         snapshot = self.snapshot
         if not (snapshot.parent and snapshot.header.parent):
             return self

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from tokenreel.arrays import bounded_parts
+from tokenreel.arrays import Ints, bounded_parts
 from tokenreel.curate.columns import field_types
 from tokenreel.curate.documents import Documents
 from tokenreel.errors import MismatchError
@@ -77,7 +77,7 @@ class Output:
 
     @property
     def columns(self) -> list[str]:
-        """Those of the table that `add` needs."""
+        """The columns of the table that `add` needs."""
         origins = ["input", "line", "id"] if self._copy else []
         return ["tokenreel_start", "tokens", *origins, *self._fields]
 
@@ -90,11 +90,10 @@ class Output:
         shards = self._shards.setdefault(source, {}).setdefault(split, [])
         for rows in _in_shards(batches):
             stem = unit_stem(split, len(shards))
-            starts, lengths = (rows[name].to_numpy() for name in self.columns[:2])
             if self._copy:
                 shard = self._copied(source, stem, rows)
             else:
-                shard = write_view_shard(self._writer.staging, stem, starts, lengths)
+                shard = write_view_shard(self._writer.staging, stem, *_spans(rows))
             shards += self._writer.place(self._writer.staging, source, [shard])
 
     def publish(self, out: Path, selection: dict[str, Any], weights: dict[str, float]) -> None:
@@ -115,7 +114,7 @@ class Output:
         writer = ShardWriter(folder, stem, self._stored.snapshot.header.dtype)
         for part in bounded_parts(rows["tokens"].to_numpy(), _COPIED_AT_ONCE):
             some = rows[part]
-            starts, lengths = (some[name].to_numpy() for name in self.columns[:2])
+            starts, lengths = _spans(some)
             origins = (some[name].to_pylist() for name in ("input", "line", "id"))
             writer.add(self._stored.array.read(starts, lengths), lengths.tolist(), *origins)
         shard = writer.finish()
@@ -165,6 +164,11 @@ class Output:
             parent = Parent(os.path.relpath(snapshot.root.resolve(), out), pinned)
             manifest = replace(manifest, format=LATEST_FORMAT, parent=parent)
         return manifest.after([End(name) for name in sources])
+
+
+def _spans(rows: Any) -> tuple[Ints, Ints]:
+    """Where each row's document is stored, and its length."""
+    return rows["tokenreel_start"].to_numpy(), rows["tokens"].to_numpy()
 
 
 def _in_shards(batches: Iterable[Any]) -> Iterator[Any]:

@@ -28,7 +28,7 @@ def query(dataset: str | os.PathLike[str], sql: str, state: State | None = None)
 def querying(
     dataset: str | os.PathLike[str], sql: str, state: State | None
 ) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """The same, as a schema and batches, for a result that may not fit in memory."""
+    """The result of `query` as a schema and batches, for one that may not fit in memory."""
     catalog = Catalog()
     name = os.fspath(dataset)
     documents = Documents.of(catalog.open(name))

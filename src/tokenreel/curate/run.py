@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints, by_shard, starts_of
 from tokenreel.curate.documents import Part
-from tokenreel.errors import MismatchError, NotFoundError, require
+from tokenreel.errors import MismatchError, NotFoundError, TokenreelError, require
 from tokenreel.store.array import TokenArray
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Snapshot
@@ -27,7 +27,7 @@ _SORTED_ROWS = 2**25  # of `bucket_steps`, kept since every shard has rows in ev
 _SOURCE_SHIFT = 48  # a document's identity is its stored source, above its start in that
 
 
-class Match(NamedTuple):
+class Shared(NamedTuple):
     """Documents of the dataset that one of the run's sources has too."""
 
     source: int  # of the run
@@ -58,7 +58,7 @@ class SavedRun:
         self._identities = functools.cache(self._sorted_identities)
         self._all_reads = functools.cache(self._reads_of_source)
 
-    def matches(self, part: Part, numbers: Ints) -> Iterator[Match]:
+    def matches(self, part: Part, numbers: Ints) -> Iterator[Shared]:
         """Where the run has some documents of a part of the dataset."""
         if part.split != self.bound.settings.split:
             return
@@ -67,7 +67,7 @@ class SavedRun:
             if pin.dataset in self._direct:
                 if pin.source == part.source:
                     where = np.flatnonzero(numbers < array.documents)
-                    yield Match(source, where, numbers[where])
+                    yield Shared(source, where, numbers[where])
             elif pin.dataset in self._related and array.documents:
                 if identities is None:
                     own = TokenArray.of(*part.prefix)
@@ -75,7 +75,7 @@ class SavedRun:
                 known, order = self._identities(source)
                 at = known.searchsorted(identities) % len(known)
                 where = np.flatnonzero(known[at] == identities)
-                yield Match(source, where, order[at[where]])
+                yield Shared(source, where, order[at[where]])
 
     def reads(self, part: Part, numbers: Ints) -> Reads:
         """Of one shard's documents, in the steps before the checkpoint."""
@@ -127,21 +127,37 @@ class SavedRun:
 
 
 def _bind(catalog: Catalog, dataset: str, plan: Plan) -> BoundPlan:
+    """A state does not name its dataset, so this tries each that has the same documents."""
     binder = Binder(catalog, shared_items=_SORTED_ROWS)
-    parent = catalog.open(dataset).parent
-    candidates = [dataset]
-    if parent:
-        candidates.append(parent.elsewhere.url if parent.elsewhere else str(parent.root))
     errors = []
-    for candidate in candidates:
+    for candidate in _relatives(catalog, dataset):
         try:
             return binder.bind(candidate, plan)
         except (MismatchError, NotFoundError) as error:
             errors.append(error)
     raise type(errors[0])(
-        f"the state does not fit {dataset}. Give the dataset that the run read, or a view of that. "
-        f"In detail: {errors[0]}"
+        f"the state does not fit {dataset}, its parent, or a view beside them. Give the dataset "
+        f"that the run read. In detail: {errors[0]}"
     )
+
+
+def _relatives(catalog: Catalog, dataset: str) -> Iterator[str]:
+    """The dataset, its parent, and then the views of the same tokens in the folders beside them."""
+    yield dataset
+    snapshot = catalog.open(dataset)
+    stored = snapshot.parent or snapshot
+    if snapshot.parent:
+        yield stored.elsewhere.url if stored.elsewhere else str(stored.root)
+    if snapshot.elsewhere:
+        return
+    for folder in dict.fromkeys([snapshot.root.parent, stored.root.parent]):
+        for records in sorted(folder.glob("*/manifest")):
+            try:
+                parent = catalog.open(str(records.parent)).parent
+            except TokenreelError:
+                continue
+            if parent and _same(parent, stored):
+                yield str(records.parent)
 
 
 def _same(one: Snapshot, other: Snapshot) -> bool:

@@ -54,10 +54,16 @@ def select(
     `where`, `group_by` and `order_by` are SQL over the table of `query`. `exclude_ids` is the path
     of a file, or the ids themselves. docs/curating.md describes every argument.
     """
-    given = where, fraction, group_by, order_by, shuffle, seed, copy
-    criteria = convert(
-        dict(zip(Criteria.__struct_fields__, given, strict=True)), Criteria, "select"
-    )
+    given = {
+        "where": where,
+        "fraction": fraction,
+        "group_by": group_by,
+        "order_by": order_by,
+        "shuffle": shuffle,
+        "seed": seed,
+        "copy": copy,
+    }
+    criteria = convert(given, Criteria, "select")
     check_text(criteria, "select")
     catalog = Catalog()
     snapshot = catalog.open(os.fspath(dataset))
@@ -89,6 +95,9 @@ def select(
             f"cannot write {out}: {error.strerror or error}. Put that right."
         ) from None
     info = Snapshot.open(target).info
+    warnings = _warnings(info.sources, [] if groups else [p.source for p in documents.parts])
+    if wanted and not len(found.names):
+        warnings.append("no listed id was found, so nothing is excluded. Is it the right list?")
     return Selection(
         path=os.fspath(out),
         info=info,
@@ -98,7 +107,7 @@ def select(
         ids_not_found=len(wanted) - len(np.unique(found.names)),
         quarantined=len(run.bound.quarantine) if run else None,
         repeated_tokens=tally.repeated_tokens if run else None,
-        warnings=_warnings(info.sources, [] if groups else [p.source for p in documents.parts]),
+        warnings=warnings,
     )
 
 

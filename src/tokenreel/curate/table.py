@@ -7,6 +7,7 @@ others is a function of the row, so DuckDB asks only for those that a query uses
 import contextlib
 import functools
 import itertools
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,6 +32,11 @@ WHOLE_TABLE = "tokenreel_documents"
 
 Extra = Mapping[str, Callable[[ShardDocuments], Ints]]  # further cheap columns, by name
 
+_INTERRUPTED = re.compile("INTERRUPT Error|Query interrupted")
+_ID_ADVICE = (
+    " Its `id` is text. Compare that with id::VARCHAR, and read a CSV file of ids with "
+    "read_csv('FILE', types={'id': 'VARCHAR'})."
+)
 _BATCH_ROWS = 2**16
 _MOST_THREADS = 4  # each keeps a shard's columns, and the functions hold the interpreter
 
@@ -105,9 +111,11 @@ class Table:
         except (duckdb.Error, pa.ArrowException, OSError, RuntimeError) as error:
             if self._failures:
                 raise self._failures[0] from None
-            if isinstance(error, duckdb.InterruptException) or "interrupted" in str(error).lower():
+            if isinstance(error, duckdb.InterruptException) or _INTERRUPTED.match(str(error)):
                 raise KeyboardInterrupt from None
             more = "" if "first_step" in self.columns else " A run's --state adds three more."
+            if re.search("Conversion Error|Cannot compare", str(error)):
+                more += _ID_ADVICE
             raise UsageError(
                 f"{str(error).strip()}\n\nThe table `documents` has the columns "
                 f"{', '.join(self.columns)}.{more}"

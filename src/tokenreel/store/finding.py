@@ -34,11 +34,18 @@ def find_documents(array: TokenArray, wanted: Sequence[Wanted]) -> Found:
     """This goes through the shards once, however many are wanted."""
     stored = array.stored
     finders = [finder for finder in (_ById(wanted), _ByInput(wanted)) if finder.names]
-    pairs = [
-        (first + number, name)
+    matches = [
+        (first + number, name, input)
         for shard, first in zip(stored.shards, stored.document_starts.tolist(), strict=False)
         for finder in finders
-        for number, name in finder.find(shard.origins())
+        for number, name, input in finder.find(shard.origins())
+    ]
+    # A path stands for the last parts of others only if no input has exactly that name.
+    inputs = {input for finder in finders for input in finder.inputs}
+    pairs = [
+        (document, name)
+        for document, name, input in matches
+        if wanted[name].input == input or wanted[name].input not in inputs
     ]
     documents, names = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
     if stored is array or not pairs:
@@ -58,10 +65,11 @@ def _as_picked(array: TokenArray, starts: Ints, names: Ints) -> Found:
 
 
 class _ById:
-    """Finds those that have an id."""
+    """Finds documents by id. Each match is a number, an index into `wanted`, and an input."""
 
     def __init__(self, wanted: Sequence[Wanted]) -> None:
         self._wanted = wanted
+        self.inputs: set[str] = set()  # those seen so far that might be wanted
         self.names: dict[str | None, list[int]] = {}
         for name, one in enumerate(wanted):
             for text in one.ids():
@@ -70,35 +78,38 @@ class _ById:
         self._sieve = np.zeros(2 ** (32 - _SIEVE_SHIFT), np.bool_)
         self._sieve[self._hashes >> _SIEVE_SHIFT] = True
 
-    def find(self, origins: OriginsFile) -> Iterator[tuple[int, int]]:
+    def find(self, origins: OriginsFile) -> Iterator[tuple[int, int, str]]:
         hashes = _id_hashes(origins)
         near = np.flatnonzero(self._sieve[hashes >> _SIEVE_SHIFT])
         at = self._hashes.searchsorted(hashes[near]) % len(self._hashes)
         if likely := near[self._hashes[at] == hashes[near]].tolist():
             for number, origin in zip(likely, origins.at(likely), strict=True):
+                self.inputs.add(origin.input)
                 for name in self.names.get(origin.id, ()):
                     if self._wanted[name].matches(origin):
-                        yield number, name
+                        yield number, name, origin.input
 
 
 class _ByInput:
-    """Finds those that have an input and no id. This reads the origins themselves."""
+    """Likewise, for names that have an input and no id. This reads the origins themselves."""
 
     def __init__(self, wanted: Sequence[Wanted]) -> None:
         self._wanted = wanted
+        self.inputs: set[str] = set()  # those seen so far that might be wanted
         self.names: dict[str, dict[int | None, list[int]]] = {}  # by file name, and then by line
         for name, one in enumerate(wanted):
             if one.id is None and one.input is not None:
                 lines = self.names.setdefault(PurePath(one.input).name, {})
                 lines.setdefault(one.line, []).append(name)
 
-    def find(self, origins: OriginsFile) -> Iterator[tuple[int, int]]:
+    def find(self, origins: OriginsFile) -> Iterator[tuple[int, int, str]]:
         for run in origins.runs():
             if lines := self.names.get(run.input.rpartition("/")[2]):
+                self.inputs.add(run.input)
                 for index, line in enumerate(run.lines):
                     for name in (*lines.get(None, ()), *lines.get(line + origins.line_offset, ())):
                         if self._wanted[name].matches(origins.origin(run, index)):
-                            yield run.first + index, name
+                            yield run.first + index, name, run.input
 
 
 def _id_hashes(origins: OriginsFile) -> NDArray[np.uint32]:

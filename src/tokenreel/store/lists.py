@@ -11,7 +11,11 @@ from tokenreel.values import convert
 
 
 def read_list(path: str | os.PathLike[str]) -> list[Wanted]:
-    wanted = (_entry(line, path, number) for number, line in read_lines(path))
+    lines = list(read_lines(path))
+    is_table = Path(path).suffix.lower() in (".csv", ".tsv")
+    if is_table and any(mark in line for _, line in lines[:1] for mark in ",;\t"):
+        raise InputError(f"{path} has several columns. Give one id on each line, and nothing else.")
+    wanted = (_entry(line, path, number) for number, line in lines)
     return list(dict.fromkeys(wanted))
 
 

@@ -55,7 +55,7 @@ class Speller:
         return np.frombuffer(data, np.uint8, edges[-1]), edges
 
     def passages(self, tokenizer: Tokenizer, texts: Sequence[str]) -> list[Passage]:
-        """One that the tokenizer has no tokens for is spelled as nothing."""
+        """A text with anything that the tokenizer has no token for is spelled as nothing."""
         probe, *encoded = (ids.tolist() for ids in tokenizer.encode(["a", *texts]))
         adds_space = b"".join(self.words[token] for token in probe).startswith(b" ")
         # A few vocabularies have tokens that reach from one word into the next.
@@ -76,8 +76,10 @@ class Speller:
         if spelled in (text.encode(), f" {text}".encode()):
             spelled = text.encode()
         elif core := spelled.strip(b" "):  # the tokenizer has normalized it
-            spelled = b" " * text[0].isspace() + core + b" " * text[-1].isspace()
-        if not spelled.strip(NO_TEXT + b" "):
+            before = text[0].isspace() and not core[:1].isspace()
+            after = text[-1].isspace() and not core[-1:].isspace()
+            spelled = b" " * before + core + b" " * after
+        if NO_TEXT in spelled or not spelled.strip():  # one unknown token would match any other
             spelled = b""
         inner = tuple(ids[cuts[0] : cuts[-1]]) if cuts else ()
         return Passage(spelled, inner, adds_space and spelled.startswith(b" "))

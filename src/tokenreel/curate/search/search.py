@@ -85,7 +85,8 @@ class Search:
         self._passages = tuple(passages[index] for index in self._indexes)
         self.unspellable = [index for index, passage in enumerate(passages) if not passage.spelled]
         require(
-            self._passages, "the dataset's tokenizer has no tokens for this, so it is not there."
+            self._passages,
+            "the dataset's tokenizer has no tokens for some of this text. Look for a part of it.",
         )
 
     def find(
