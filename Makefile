@@ -3,6 +3,7 @@ SHELL := bash
 BIN := .venv/bin
 # Most modules of the large libraries are never imported, and compiling them all takes minutes.
 INSTALL := install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 FRAMEWORKS := .venv-frameworks/bin/pytest -n 2 -m "frameworks or not frameworks"
 PROTOS := $(wildcard protos/tokenreel/v1/*.proto)
 

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any, Self
 
-from tokenreel.builder.encode import Outcome, Task, encode_unit
+from tokenreel.builder.encode.unit import Outcome, Task, encode_unit
 from tokenreel.errors import BuildError, MismatchError, TokenreelError
 from tokenreel.scheduler import connect
 

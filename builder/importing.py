@@ -17,6 +17,7 @@ from tokenreel.builder.vocabulary import describe, read_vocabulary
 from tokenreel.errors import DataError, InputError, MismatchError, UsageError
 from tokenreel.pool import usable_cores
 from tokenreel.store.files import REPAIR, sha256_of
+from tokenreel.store.foreign import olmo
 from tokenreel.store.foreign.formats import find_files, looks_held_out, read_file
 from tokenreel.store.foreign.scan import Marks, Scanned, scan
 from tokenreel.store.manifest import (
@@ -25,13 +26,13 @@ from tokenreel.store.manifest import (
     Dtype,
     End,
     Manifest,
+    Masking,
     Shard,
     Source,
     Split,
     TokenizerInfo,
 )
 from tokenreel.store.records import read_head, record_numbers
-from tokenreel.store.shard import KINDS
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.store.writer import Superseded, Writer, foreign_files, is_own, unit_stem
 from tokenreel.values import check_name, digest
@@ -91,6 +92,7 @@ def run_import(job: Import) -> list[str]:
         found = _without_copies(found, sources, job.source, split, counts)
         if shards := [shard for f in found for shard in f.scanned.shards]:
             manifest = _manifest(old, tokenizer, found, counts)
+            manifest = manifest.with_masks(_masks(old, job.source, found))
             placed = writer.place(writer.staging, job.source, shards)
             sources[job.source] = replace(source, splits=source.splits | {split: before + placed})
             recipe = {"import": [str(f.path) for f in found], "source": job.source, "split": split}
@@ -115,7 +117,7 @@ def run_import(job: Import) -> list[str]:
 
 def _pinned(shard: Shard) -> Shard:
     """Without its checksums, which take no part in any id."""
-    return replace(shard, files={kind: shard.files[kind] for kind in KINDS})
+    return replace(shard, files={k: file for k, file in shard.files.items() if k != "checksums"})
 
 
 def _existing(job: Import) -> tuple[int, Manifest | None]:
@@ -164,10 +166,10 @@ def _without_copies(
     found: list[_Found], sources: dict[str, Source], name: str, split: Split, counts: Counter[str]
 ) -> list[_Found]:
     splits = sources.get(name, Source()).splits.items()
-    held = {shard.files["tokens"].sha256: key for key, shards in splits for shard in shards}
+    held = {_content(shard): key for key, shards in splits for shard in shards}
     kept = []
     for file in found:
-        places = {held.get(shard.files["tokens"].sha256) for shard in file.scanned.shards}
+        places = {held.get(_content(shard)) for shard in file.scanned.shards}
         if not places or None in places:
             kept.append(file)
         elif places != {split}:
@@ -177,6 +179,26 @@ def _without_copies(
         else:
             counts["copies"] += 1
     return kept
+
+
+def _content(shard: Shard) -> tuple[str, ...]:
+    return tuple(shard.files[kind].sha256 for kind in ("tokens", "mask") if kind in shard.files)
+
+
+def _masks(old: Manifest | None, source: str, found: list[_Found]) -> dict[str, Masking]:
+    """A source has masks for all its files or for none, so that a missing one is noticed."""
+    known = old.masked if old else {}
+    shards = [(file.path, shard) for file in found for shard in file.scanned.shards]
+    masked = any("mask" in shard.files for _, shard in shards)
+    if old and source in old.sources:
+        masked = source in known
+    for path, shard in shards:
+        if ("mask" in shard.files) != masked:
+            raise MismatchError(
+                f"{path} has {'no' if masked else 'a'} {olmo.LABELS_MASK} file beside it, unlike "
+                f"other files of source {source!r}. Copy what is missing, or use another --source."
+            )
+    return known | {source: Masking()} if masked else known
 
 
 def _tokenizer(job: Import, old: Manifest | None) -> tuple[TokenizerInfo, bytes | None]:
@@ -238,6 +260,11 @@ def _read(
     if format == "llm.c" and marks.eos is not None:
         raise UsageError(f"in {path}, the separator starts each document. Give it as --bos alone.")
     bounded = file.ends is not None or marks != (None, None)
+    if file.mask is not None and not bounded:
+        raise UsageError(
+            f"{path} has a loss mask, and no .csv.gz to say where its conversations end. Copy that "
+            "too, or name their separator with --eos or --bos."
+        )
     return _Found(path, (file.dtype, bounded), scan(file, marks, writer.staging, stem, spans))
 
 

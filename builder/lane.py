@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.builder.encode import Fault, Outcome, Task, encode_unit
+from tokenreel.builder.encode.unit import Fault, Outcome, Task, encode_unit
 from tokenreel.builder.fields import FieldTypes
 from tokenreel.builder.inputs.formats import place
 from tokenreel.builder.progress import Observer
@@ -128,6 +128,7 @@ class Lane:
             source=shop.recipe.sources[self.name],
             feed=self._feed,
             tokenizer=shop.manifest.tokenizer,
+            masking=shop.manifest.masked.get(self.name),
             seed=shop.recipe.seed,
             validation=shop.recipe.held_out("validation").fraction,
             test=shop.recipe.held_out("test").fraction,
@@ -255,9 +256,11 @@ class Lane:
 
     def _end(self) -> None:
         if not self.tokens:
+            examples = self._shop.recipe.sources[self.name].has_examples
+            also = ", or was too long, or had nothing to train on" if examples else ""
             raise InputError(
                 f"source {self.name!r} has no documents: {self._measured['records']:,} records "
-                f"were read, and each was null, empty or broken.{self._first_skipped}"
+                f"were read, and each was null, empty or broken{also}.{self._first_skipped}"
             )
         self._shop.writer.end(self.name)
         self.ended = True

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 import msgspec
 import xxhash
 
+from tokenreel.builder.inputs.examples import Example, without_surrogates
 from tokenreel.builder.inputs.formats import read_records
 from tokenreel.builder.inputs.records import Blank, Broken, Input, Record
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.builder.units import Resume
 from tokenreel.errors import InputError
 from tokenreel.store.files import read_checked
@@ -56,19 +57,24 @@ class Fingerprint:
 
 
 def hash_texts(records: list[Record], seed: int) -> tuple[list[bytes], list[int]]:
-    """Each record's seeded hash, which chooses its split and keys fill-in-the-middle.
+    """Each record's seeded hash, which keys fill-in-the-middle. Its first half chooses the split.
 
     Lone surrogates become U+FFFD, in place. The indexes of those records are returned too.
     """
     keys, mended = [], []
     for index, (number, text, name, fields) in enumerate(records):
+        if isinstance(text, Example):
+            halves = (xxhash.xxh3_64_digest(data, seed) for data in (text.content, text.whole))
+            keys.append(b"".join(halves))
+            mended += [index] if text.mended else []
+            continue
         if not isinstance(text, str):
             keys.append(b"broken" if isinstance(text, Broken) else b"blank" if text else b"null")
             continue
         try:
             data = text.encode()
         except UnicodeEncodeError:
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            text = without_surrogates(text)
             records[index], data = (number, text, name, fields), text.encode()
             mended.append(index)
         keys.append(xxhash.xxh3_128_digest(data, seed))

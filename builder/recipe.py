@@ -1,6 +1,5 @@
 """What the builder is asked to make. docs/recipes.md describes each key."""
 
-import codecs
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,109 +10,26 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from tokenreel.errors import UsageError
+from tokenreel.builder.source_recipe import Share, SourceRecipe, check_fields
+from tokenreel.errors import UsageError, require
 from tokenreel.parsing import parse_count, read_mapping
-from tokenreel.store.fields import TAKEN_NAMES, TAKEN_NAMES_WITH_STATE, Field
+from tokenreel.store.fields import Field
 from tokenreel.store.manifest import Split
-from tokenreel.values import Value, check_name, convert
+from tokenreel.values import Value, check_name, convert, plain
 
 StrPath = str | os.PathLike[str]
-_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
-_Paths = tuple[str, ...] | str
 
-
-class Fim(Value, frozen=True, omit_defaults=True):
-    """Fill-in-the-middle."""
-
-    rate: _Share = 0.5
-    spm_rate: _Share = 0.5
-    cut: Literal["characters", "tokens"] = "characters"
-    min_characters: Annotated[int, msgspec.Meta(ge=0)] = 16
-    chunk_tokens: Annotated[int, msgspec.Meta(ge=32)] | None = None
-    prefix: str = "<|fim_prefix|>"
-    middle: str = "<|fim_middle|>"
-    suffix: str = "<|fim_suffix|>"
-
-    def __post_init__(self) -> None:
-        if len({self.prefix, self.middle, self.suffix}) < 3:
-            raise UsageError("the three sentinels must differ, or frames could not be undone.")
-
-
-class SourceRecipe(Value, frozen=True, omit_defaults=True):
-    inputs: _Paths
-    validation_inputs: _Paths = ()
-    test_inputs: _Paths = ()
-    weight: float | None = None
-    shuffle_files: bool = False
-    format: Literal["json", "parquet", "arrow", "csv", "text"] | None = None
-    text_key: str = "text"
-    id_key: str = "id"
-    document: Literal["file", "line", "paragraph"] = "file"
-    encoding: str | None = None
-    delimiter: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
-    quotes: bool = True
-    fim: Fim | None = None
-    fields: tuple[str, ...] | str = ()
-
-    def __post_init__(self) -> None:
-        for key in ("inputs", "validation_inputs", "test_inputs"):
-            paths = getattr(self, key)
-            paths = [paths] if isinstance(paths, str) else paths
-            if not all(paths) or any("\0" in path for path in paths):
-                raise UsageError(f"`{key}` has a path that is empty or holds NUL.")
-            force_setattr(self, key, tuple(p if "://" in p else os.path.normpath(p) for p in paths))
-        if not self.inputs:
-            raise UsageError("`inputs` is empty. Name a file, a folder or a glob.")
-        if self.weight is not None and not 0 < self.weight < math.inf:
-            raise UsageError(f"the weight is {self.weight}. Use a finite number above zero.")
-        listed = self.fields.split(",") if isinstance(self.fields, str) else self.fields
-        force_setattr(self, "fields", tuple(filter(None, map(str.strip, listed))))
-        _check_fields(self.named_fields)
-        if self.encoding:
-            try:
-                "".encode(self.encoding)
-                force_setattr(self, "encoding", codecs.lookup(self.encoding).name)
-            except LookupError:
-                raise UsageError(
-                    f"{self.encoding!r} is not an encoding. Try utf-8, utf-16-le or cp1252."
-                ) from None
-
-    @property
-    def named_fields(self) -> list[Field]:
-        """By name. One with no path is to be dropped."""
-        pairs = (text.partition("=") for text in self.fields)
-        return sorted(
-            Field(first.strip(), path.strip())
-            if renamed
-            else Field(first.rpartition(".")[2], first)
-            for first, renamed, path in pairs
-        )
-
-    @property
-    def feeds(self) -> dict[Split, Sequence[str]]:
-        """The inputs given for each split, in the order that they are read."""
-        feeds: dict[Split, Sequence[str]] = {
-            "validation": self.validation_inputs,
-            "test": self.test_inputs,
-            "train": self.inputs,
-        }
-        return {split: paths for split, paths in feeds.items() if paths}
-
-
-def _check_fields(fields: Sequence[Field]) -> None:
-    """SQL does not tell names apart by their case."""
-    taken = {*TAKEN_NAMES, *TAKEN_NAMES_WITH_STATE, ""}
-    for name, path in fields:
-        if name.lower() in taken or name.lower().startswith("tokenreel_") or not name.isprintable():
-            raise UsageError(
-                f"the field {path!r} cannot have the column {name!r}. Give it another, as in "
-                f"`--fields record_{name}={path}`."
-            )
-        taken.add(name.lower())
+# Flags and arguments that stand for keys of a source's `chat`.
+_CHAT_OPTIONS = {
+    "chat_template": "template",
+    "train_on": "train_on",
+    "max_tokens": "max_tokens",
+    "too_long": "too_long",
+}
 
 
 class HeldOut(Value, frozen=True, omit_defaults=True):
-    fraction: _Share = 0.0
+    fraction: Share = 0.0
     tokens: int | float | str | None = None
 
     def __post_init__(self) -> None:
@@ -127,8 +43,8 @@ class Recipe(Value, frozen=True, omit_defaults=True):
     eos: str | None = "auto"
     bos: str | None = None
     tokens: int | float | str | None = None
-    validation: HeldOut | _Share | None = None
-    test: HeldOut | _Share | None = None
+    validation: HeldOut | Share | None = None
+    test: HeldOut | Share | None = None
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)] = 0
     unit_bytes: Annotated[int, msgspec.Meta(ge=256, le=2**30)] = 4 * 2**20
     on_error: Literal["fail", "skip"] = "fail"
@@ -150,7 +66,7 @@ class Recipe(Value, frozen=True, omit_defaults=True):
         for name in self.sources:
             check_name(name, "source")
         columns = {field.name for source in self.sources.values() for field in source.named_fields}
-        _check_fields([Field(name, name) for name in sorted(columns)])
+        check_fields([Field(name, name) for name in sorted(columns)])
         unweighted = self.sources.keys() - self.weights.keys()
         if unweighted and (self.weights or (self.tokens and len(self.sources) > 1)):
             raise UsageError(
@@ -208,6 +124,7 @@ def make_recipe(fields: Mapping[str, Any], overrides: Mapping[str, Any], what: s
             f"{', '.join(sorted(overrides))}. Leave that out, or edit a copy of the recipe."
         )
     merged = dict(fields)
+    chat = {key: overrides[name] for name, key in _CHAT_OPTIONS.items() if name in overrides}
     for key, value in overrides.items():
         sources = merged.get("sources")
         if key in SourceRecipe.__struct_fields__ and isinstance(sources, Mapping):
@@ -217,9 +134,20 @@ def make_recipe(fields: Mapping[str, Any], overrides: Mapping[str, Any], what: s
             }
         elif isinstance(merged.get(key), Mapping) and isinstance(value, float):
             merged[key] = {**merged[key], "fraction": value}  # keeps a held-out split's cap
-        else:
+        elif key not in _CHAT_OPTIONS:
             merged[key] = value
-    return convert(merged, Recipe, what)
+    recipe = convert(merged, Recipe, what)
+    return _with_chat_options(recipe, chat, what) if chat else recipe
+
+
+def _with_chat_options(recipe: Recipe, options: Mapping[str, Any], what: str) -> Recipe:
+    """They apply to the sources that are not plain text."""
+    names = [name for name, source in recipe.sources.items() if source.has_examples]
+    require(names, f"{what}: `{min(options)}` needs --chat, --prompt-key or --tokens-key.")
+    fields = plain(recipe)
+    for source in map(fields["sources"].get, names):
+        source["chat"] = source.get("chat", {}) | dict(options)
+    return convert(fields, Recipe, what)
 
 
 def load_recipe(
@@ -243,4 +171,6 @@ def load_recipe(
         return make_recipe(recipe, overrides, "the recipe"), Path.cwd()
     if os.path.exists(tokenizer := overrides.get("tokenizer", "")) and tokenizer != "bytes":
         overrides = {**overrides, "tokenizer": os.path.abspath(tokenizer)}  # it is not in the file
+    if template := overrides.get("chat_template"):
+        overrides = {**overrides, "chat_template": os.path.abspath(os.path.expanduser(template))}
     return make_recipe(read_mapping(recipe), overrides, str(recipe)), Path(recipe).absolute().parent

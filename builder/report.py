@@ -1,5 +1,6 @@
 """What a finished build made, and what became of every record that it read."""
 
+from tokenreel.builder.mask_report import MaskReport, report_masks, template_warnings
 from tokenreel.builder.recipe import Recipe
 from tokenreel.store.fields import counted
 from tokenreel.store.manifest import SPLITS
@@ -10,6 +11,8 @@ _SKIPS = {
     "null": "null",
     "empty": "empty or only whitespace",
     "no_tokens": "with no tokens",
+    "no_targets": "with nothing to train on",
+    "too_long": "too long",
     "broken": "broken",
     "past_cap": "held out past the cap",
 }
@@ -17,17 +20,22 @@ _REMARKS = {
     "extra_chunks": "more documents came from cutting long ones into chunks",
     "fim": "documents were rearranged for fill-in-the-middle",
     "surrogates": "records had lone surrogates, now U+FFFD",
+    "truncated": "were truncated to max_tokens",
+    "typed_names": "conversations spell the name of a special token, which stays text",
+    "special_names": "texts hold the name of a special token, which stays text. If they were "
+    "rendered elsewhere, use --parse-special-tokens",
 }
 
 
 class Report(Value, frozen=True):
-    """In each source's counts, records = written + null + empty + no_tokens + broken + past_cap"""
+    """In each source's counts, `records` is `written` plus those that were skipped, by reason."""
 
     path: str
     cached: bool  # nothing needed doing
     info: Info
     counts: dict[str, dict[str, int]]
     warnings: list[str]
+    masks: dict[str, MaskReport] = {}  # by source
 
     def __str__(self) -> str:
         verb = "is up to date" if self.cached else "is built"
@@ -39,6 +47,8 @@ class Report(Value, frozen=True):
             lines += [f"  {counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
             for split, held in self.info.sources[name].items():
                 lines.append(f"  {split}: {held.documents:,} documents, {held.tokens:,} tokens")
+            if name in self.masks:
+                lines.append(str(self.masks[name]))
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 
@@ -64,9 +74,12 @@ def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
                     f"no record of source {name} has the field {field.path!r}, so it is null "
                     "throughout. Check its spelling; a nested one is written a.b."
                 )
+    masks = {name: report_masks(snapshot, name) for name in info.masked}
+    for name, report in masks.items():
+        warnings += template_warnings(snapshot, name, report)
     keys = ("records", "written", *_SKIPS, *_REMARKS)
     counts = {
         name: {key: source.counts.get(key, 0) for key in keys}
         for name, source in sorted(snapshot.header.sources.items())
     }
-    return Report(str(snapshot.root), cached, info, counts, warnings)
+    return Report(str(snapshot.root), cached, info, counts, warnings, masks)

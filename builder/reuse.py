@@ -10,12 +10,13 @@ from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Blank, Broken, bare
 from tokenreel.builder.receipts import Remaining, Reread, remaining
-from tokenreel.builder.recipe import Recipe, SourceRecipe
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.builder.vocabulary import Vocabulary
 from tokenreel.errors import InputError
-from tokenreel.store.manifest import SPLITS, Manifest, Source, Split
+from tokenreel.store.manifest import SPLITS, Manifest, Masking, Source, Split
 from tokenreel.store.writer import tokenizer_file
-from tokenreel.values import convert
+from tokenreel.values import convert, digest
 
 # A source may gain inputs and fields, and change its share. The rest decides what its tokens are.
 _MAY_CHANGE = ("inputs", "validation_inputs", "test_inputs", "weight", "fields")
@@ -106,6 +107,12 @@ def _differences(
         if name not in recipe.sources:
             pairs.append((f"source {name}", "listed", None))
             continue
+        templates = (
+            masks.get(name, Masking()).chat_template
+            for masks in (manifest.masked, vocabulary.masks)
+        )
+        hashes = [template and f"sha256 {digest(template)[:12]}" for template in templates]
+        pairs.append((f"the chat template of source {name}", hashes[0], hashes[1]))
         pairs += [
             (
                 f"{key} of source {name}",

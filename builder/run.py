@@ -227,6 +227,7 @@ class _Run:
     ) -> Manifest:
         """The record that opens this run."""
         tokenizer = self._tokenizer(old, pool, encodes=bool(comparison.work))
+        masks = self._vocabulary.masks
         builds = list(old.builds) if old else []
         inputs = digest(
             [
@@ -242,7 +243,9 @@ class _Run:
         ):
             before = builds[-1].id if builds else ""
             build = Build(
-                id=digest([before, self._recipe_sha256, tokenizer, inputs]),
+                id=digest(
+                    [before, self._recipe_sha256, tokenizer, inputs, *([masks] if masks else [])]
+                ),
                 inputs_sha256=inputs,
                 recipe=self._recipe.canonical(),
                 recipe_sha256=self._recipe_sha256,
@@ -253,7 +256,9 @@ class _Run:
             )
             builds.append(build)
         dtype = dtype_for(tokenizer.vocab_size)
-        return Manifest(FORMAT, "building", "", dtype, tokenizer, tuple(builds), comparison.sources)
+        sources = comparison.sources
+        manifest = Manifest(FORMAT, "building", "", dtype, tokenizer, tuple(builds), sources)
+        return manifest.with_masks(masks)
 
     def _tokenizer(
         self, old: Manifest | None, pool: Pool | Cluster, encodes: bool

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenreel.builder.inputs.formats import LineParser, choose_parser, parse, read_records
-from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Broken, Input, Record
+from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Broken, Input, Record, size_of
 from tokenreel.builder.inputs.streams import (
     COMPRESSED_SUFFIXES,
     Stream,
@@ -21,7 +21,8 @@ from tokenreel.builder.inputs.streams import (
     open_text,
     read_lines,
 )
-from tokenreel.builder.recipe import Recipe, SourceRecipe
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import SourceRecipe
 
 _BLOCK = 2**20
 _FILE_COST = 2048  # opening a file takes about as long as tokenizing this many bytes
@@ -200,7 +201,7 @@ class Cutter:
                     batch, full = [], min(size + _BLOCK, self._size)
                     while record and size < full:
                         batch.append(record)
-                        size += 16 + (len(record[1]) if isinstance(record[1], str) else 0)
+                        size += 16 + size_of(record[1])
                         record = next(records, None)
                     pickle.dump(batch, spool)
             last = record is None

@@ -1,23 +1,24 @@
 """Finds a tokenizer's files, and the ids of the special tokens that a recipe uses."""
 
+import functools
 import importlib
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenreel.builder.access import Access
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import SourceRecipe
+from tokenreel.builder.templates import ReadFile, find_template
 from tokenreel.errors import NotFoundError, UsageError
-from tokenreel.store.manifest import TokenizerInfo
+from tokenreel.store.manifest import Masking, TokenizerInfo
 from tokenreel.store.tokenizer import BYTES_BOS, BYTES_EOS, bytes_definition, load_tokenizer
 from tokenreel.store.writer import tokenizer_file
 from tokenreel.wording import suggest
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
-_Read = Callable[[str], bytes | None]
 
 
 class Vocabulary(NamedTuple):
@@ -29,13 +30,25 @@ class Vocabulary(NamedTuple):
     bos: str | int | None
     sentinels: tuple[str, ...] = ()
     cuts_text: bool = False  # parts of a text will be tokenized separately
+    masks: dict[str, Masking] = {}
 
 
 def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
     fims = [source.fim for source in recipe.sources.values() if source.fim]
     sentinels = {token for fim in fims for token in (fim.prefix, fim.middle, fim.suffix)}
-    return read_vocabulary(recipe.tokenizer, recipe.eos, recipe.bos, base, access)._replace(
-        sentinels=tuple(sorted(sentinels)), cuts_text=any(fim.cut == "characters" for fim in fims)
+    vocabulary = read_vocabulary(recipe.tokenizer, recipe.eos, recipe.bos, base, access)
+    read = functools.cache(_reader(recipe.tokenizer, base, access))
+    roles = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+    named = {role: token for role, token in roles.items() if isinstance(token, str)}
+
+    def masking(source: SourceRecipe) -> Masking:
+        template = find_template(source, recipe.tokenizer, read, named, base, access)
+        return Masking(source.options.max_tokens, template)
+
+    return vocabulary._replace(
+        sentinels=tuple(sorted(sentinels)),
+        cuts_text=any(fim.cut == "characters" for fim in fims),
+        masks={name: masking(source) for name, source in recipe.sources.items() if source.masked},
     )
 
 
@@ -58,7 +71,7 @@ def read_vocabulary(
 
 def warm_up(vocabulary: Vocabulary) -> None:
     """Get a worker ready for its first unit."""
-    importlib.import_module("tokenreel.builder.encode")
+    importlib.import_module("tokenreel.builder.encode.unit")
     load_tokenizer(vocabulary.definition)
 
 
@@ -104,7 +117,7 @@ def describe(vocabulary: Vocabulary) -> TokenizerInfo:
     )
 
 
-def _reader(name: str, base: Path, access: Access) -> _Read:
+def _reader(name: str, base: Path, access: Access) -> ReadFile:
     if name == "bytes":
         config = json.dumps({"eos_token": BYTES_EOS, "bos_token": BYTES_BOS}).encode()
         return {"tokenizer.json": bytes_definition(), "tokenizer_config.json": config}.get
@@ -141,7 +154,7 @@ def _reader(name: str, base: Path, access: Access) -> _Read:
     return read
 
 
-def _configured(role: str, name: str, read: _Read) -> str | int:
+def _configured(role: str, name: str, read: ReadFile) -> str | int:
     """The token that the tokenizer's own configs name. Anything unclear is an error."""
     fix = f"Name it with --{role} TOKEN (`{role}:` in a recipe), or use --{role} none."
     for file, key in (

@@ -28,7 +28,8 @@ from tests.support import (
     write_jsonl,
 )
 from tokenreel import cli
-from tokenreel.builder.recipe import Fim, Recipe, SourceRecipe
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import Fim, SourceRecipe
 
 PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]
 

@@ -37,7 +37,7 @@ class Batch(dict[str, Any]):
     documents: Ints | None = None  # (rows,) each one's number in its source
     window_starts: Ints | None = None  # (rows,) where the window starts in that document
     crop_offsets: Ints | None = None  # (rows,) the tokens that `crop` took from its front
-    _hashed: tuple[NDArray[Any], Ints, Ints]  # its real rows, as `digest_rows` takes them
+    _hashed: tuple[NDArray[Any], Ints, Ints, Ints]  # its real rows, as `digest_rows` takes them
     _segments: Ints | None = None  # (segments,) with `document_mask`: their lengths
 
     @functools.cached_property

@@ -76,6 +76,7 @@ class Batches:
         high = collator.token_edges[number + 1]
         lengths = rows.lengths[own]
         quarantined = stretches_in(self._tokens.quarantined, low, high)
+        untrained = stretches_in(self._tokens.untrained, low, high)
         filler = low == high
         batch.__dict__ = {  # one assignment is quicker than nine
             "step": self.steps.start + index,
@@ -85,7 +86,7 @@ class Batches:
             "sources": [None] if filler else self._names[own],
             "row_ids": np.array([-1]) if filler else rows.ids[own],
             "lengths": np.array([0]) if filler else lengths,
-            "_hashed": (self._tokens.ids[low:high], lengths, quarantined),
+            "_hashed": (self._tokens.ids[low:high], lengths, quarantined, untrained),
             "_segments": self._masks[number].segments,
         }
         if self._single_documents:

@@ -125,7 +125,7 @@ class Loader(Questions):
 
     @property
     def settings(self) -> Settings:
-        """As the run began. Amendments do not change them."""
+        """As the run began. An amendment can change only `cut_conversations`."""
         return self._position.plan.settings
 
     @property
@@ -270,6 +270,7 @@ class Loader(Questions):
         global_batch_size: int | None = None,
         skip: range | None = None,
         quarantine: Iterable[DocumentName | Id | Path] | Id | Path | None = None,
+        cut_conversations: bool = False,
         step: int | None = None,
     ) -> int:
         """Change the run from the next step on, or from `step`. Gives the first step that differs.
@@ -286,6 +287,7 @@ class Loader(Questions):
                 temperature=temperature,
                 sources=sources or {},
                 global_batch_size=global_batch_size,
+                cut_conversations=cut_conversations,
                 skip=skip,
                 quarantine=documents,
                 step=step,

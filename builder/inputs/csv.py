@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenreel.builder.inputs.records import (
@@ -12,12 +12,14 @@ from tokenreel.builder.inputs.records import (
     NOT_UTF8,
     TOO_LARGE,
     Broken,
+    Content,
     Record,
     as_text,
     bare,
+    example_reader,
     no_such_key,
 )
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.store.fields import Cell
 
 _DELIMITERS = ",\t;|"
@@ -36,6 +38,7 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     lines, before, named = _Lines(text), 0, source.delimiter
     number = 1
+    needed = list(source.content_keys.values())
     try:
         for header in lines:
             if re.fullmatch(r"sep=.\n", header):  # Excel's way to name the delimiter
@@ -45,7 +48,7 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
             before += 1
         else:
             return
-        delimiter = named or _delimiter(header, usual, source.text_key)
+        delimiter = named or _delimiter(header, usual, needed[0])
         quoting: Any = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
         rows = csv.reader(
             itertools.chain([header], lines),
@@ -55,26 +58,32 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
             skipinitialspace=f"{delimiter} " in header,
         )
         keys = [key.strip() for key in next(rows)]
-        if source.text_key not in keys:
-            reason = (
-                f"{no_such_key(source.text_key, keys).reason}, or delete lines above the header"
+        if missing := [key for key in needed if key not in keys]:
+            reason = no_such_key(source, missing[0], keys).reason
+            yield bare(
+                before + 1, Broken(f"{reason}, or delete lines above the header", fatal=True)
             )
-            yield bare(before + 1, Broken(reason, fatal=True))
             return
         paths = [field.path for field in source.named_fields]
-        for key in (source.text_key, *paths):
+        for key in (*needed, *paths):
             if keys.count(key) > 1:
                 reason = f"two columns are called {key!r}; rename one"
                 yield bare(before + 1, Broken(reason, fatal=True))
                 return
         fields_at = [keys.index(path) if path in keys else None for path in paths]
-        text_at = keys.index(source.text_key)
+        content = _content_reader(source, keys)
         id_at = keys.index(source.id_key) if source.id_key in keys else None
         number = before + rows.line_num + 1
         for row in rows:
             if len(row) == len(keys):
                 fields = [Cell(row[at]) if at is not None and row[at] else None for at in fields_at]
-                yield _record(number, row[text_at], None if id_at is None else row[id_at], fields)
+                name = "" if id_at is None else row[id_at]
+                given = content(row) if _is_utf8(name) else NOT_UTF8
+                yield (
+                    bare(number, given)
+                    if given is NOT_UTF8
+                    else (number, given, name or None, fields)
+                )
             elif any(field.strip() for field in row):
                 reason = f"it has {len(row)} fields and the header has {len(keys)}"
                 if not lines.whole:
@@ -91,10 +100,22 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
         yield bare(number, Broken(reason, fatal=True))
 
 
-def _record(number: int, text: str, name: str | None, fields: list[Cell | None]) -> Record:
-    if any(not field.isascii() and _UNDECODED.search(field) for field in (text, name or "")):
-        return bare(number, NOT_UTF8)
-    return number, as_text(text, "the text"), name or None, fields
+def _content_reader(source: SourceRecipe, keys: list[str]) -> Callable[[list[str]], Content]:
+    if not source.has_examples:
+        at = keys.index(source.text_key)
+        return lambda row: as_text(row[at], "the text") if _is_utf8(row[at]) else NOT_UTF8
+    example = example_reader(source)
+
+    def read(row: list[str]) -> Content:
+        if not all(map(_is_utf8, row)):
+            return NOT_UTF8
+        return example({key: cell or None for key, cell in zip(keys, row, strict=True)})
+
+    return read
+
+
+def _is_utf8(cell: str) -> bool:
+    return cell.isascii() or not _UNDECODED.search(cell)
 
 
 def _delimiter(header: str, usual: str, text_key: str) -> str:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tokenreel.builder.inputs import csv, json, text
 from tokenreel.builder.inputs.records import Input, Record
 from tokenreel.builder.inputs.streams import COMPRESSED_SUFFIXES, open_text, read_lines
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
+from tokenreel.errors import InputError
 
 _TEXT = """txt text md markdown rst tex adoc org html htm xml css scss sql sh bash zsh ps1 py pyi
 pyx c h cc cpp cxx hpp cu cuh rs go java kt scala swift m cs js jsx mjs ts tsx vue rb php pl pm lua
@@ -46,6 +47,11 @@ def choose_parser(input: Input, stream: io.BufferedReader, source: SourceRecipe)
     if input.format == "csv":
         return Parser(
             stream=csv.parse_tsv if _suffix(input.name) in (".tsv", ".tab") else csv.parse_csv
+        )
+    if source.has_examples:
+        raise InputError(
+            f"{input.name} is plain text, with no keys for {min(source.content_keys)} to name. "
+            "Leave it out, or name its --format."
         )
     if source.document == "line":
         return Parser(text.parse_lines)

@@ -19,7 +19,7 @@ from tokenreel.builder.inputs.records import (
     bare,
     record_reader,
 )
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 
 _SPREAD = re.compile(rb"\s*(\[\s*([\"{\]]|null|$)|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
 _SPACE = re.compile(r"[ \t\r\n]*")

@@ -15,7 +15,8 @@ from tokenreel.builder.inputs import hub
 from tokenreel.builder.inputs.formats import format_of
 from tokenreel.builder.inputs.records import Input
 from tokenreel.builder.inputs.remote import list_objects
-from tokenreel.builder.recipe import Recipe, SourceRecipe
+from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
 from tokenreel.wording import file_name, listed

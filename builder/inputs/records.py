@@ -5,7 +5,9 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.inputs.conversations import prompt_and_completion, whole_conversation
+from tokenreel.builder.inputs.examples import Example, Malformed, given_ids
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.wording import listed
 
 # Ten times "War and Peace". Tokenizing takes up to 15 times a text's size in memory, or 120 times
@@ -38,8 +40,9 @@ class Blank(enum.Enum):
     LINE = 0  # not a record, but it has a line number
 
 
-# The line or row number, the text (None if null), the record's own id, and its fields' values.
-Record = tuple[int, str | Broken | Blank | None, str | None, Sequence[Any]]
+Content = str | Example | Broken | Blank | None  # None if it is null
+# The line or row number, the content, the record's own id, and its fields' values.
+Record = tuple[int, Content, str | None, Sequence[Any]]
 
 TOO_LARGE = Broken(
     f"the record is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, the limit on one document"
@@ -49,14 +52,35 @@ _MISSING = object()
 _SURELY_SMALL = MAX_DOCUMENT_BYTES // 4  # characters
 
 
-def no_such_key(text_key: str, found: Iterable[str], fatal: bool = False) -> Broken:
-    keys = listed(map(repr, found), most=20) or "none"
-    return Broken(f"there is no key {text_key!r} (found: {keys}); set --text-key", fatal)
+_USUAL_KEYS = {
+    "messages": "--chat messages",
+    "conversations": "--chat conversations",
+    "completion": "--prompt-key prompt --completion-key completion",
+    "input_ids": "--tokens-key input_ids",
+}
 
 
-def bare(number: int, content: str | Broken | Blank | None) -> Record:
+def no_such_key(
+    source: SourceRecipe, key: str, found: Iterable[str], fatal: bool = False
+) -> Broken:
+    keys = list(found)
+    flag = next(flag for flag, named in source.content_keys.items() if named == key)
+    usual = (_USUAL_KEYS[name] for name in keys if name in _USUAL_KEYS)
+    other = next((f", or use {way}" for way in usual if not source.has_examples), "")
+    shown = listed(map(repr, keys), most=20) or "none"
+    return Broken(f"there is no key {key!r} (found: {shown}); set {flag}{other}", fatal)
+
+
+def bare(number: int, content: Content) -> Record:
     """A record with no id and no fields."""
     return number, content, None, ()
+
+
+def size_of(content: Content) -> int:
+    """About its bytes."""
+    if isinstance(content, str):
+        return len(content)
+    return len(content.whole) if isinstance(content, Example) else 0
 
 
 def record_reader(source: SourceRecipe) -> Callable[[int, Any], Record]:
@@ -73,8 +97,42 @@ def record_reader(source: SourceRecipe) -> Callable[[int, Any], Record]:
             return number, text, as_id(name), fields  # the usual case, in the fewest calls
         text = _look_up(value, text_key)
         if text is _MISSING:
-            return bare(number, no_such_key(text_key, _keys(value)))
+            return bare(number, no_such_key(source, text_key, _keys(value)))
         return number, as_text(text, repr(text_key)), as_id(_look_up(value, id_key)), fields
+
+    def read_example(number: int, value: Any) -> Record:
+        if not isinstance(value, dict):
+            return bare(number, None if value is None else Broken("the record is not an object"))
+        fields = [_field(value, path) for path in paths]
+        return number, example(value), as_id(_look_up(value, id_key)), fields
+
+    example = example_reader(source)
+    return read_example if source.has_examples else read
+
+
+def example_reader(source: SourceRecipe) -> Callable[[dict[str, Any]], Content]:
+    keys = list(source.content_keys.values())
+    always_rendered = source.always_rendered
+
+    def read(record: dict[str, Any]) -> Content:
+        values = {key: _look_up(record, key) for key in keys}
+        for key, value in values.items():
+            if value is _MISSING:
+                return no_such_key(source, key, _keys(record))
+        if any(v is None or (isinstance(v, float) and v != v) for v in values.values()):
+            return None
+        try:
+            if source.tokens_key:
+                example = given_ids(values, labels=bool(source.labels_key))
+            elif source.completion_key:
+                example = prompt_and_completion(record, values, always_rendered)
+            else:
+                example = whole_conversation(record, keys[0], values[keys[0]])
+        except Malformed as error:
+            return Broken(str(error))
+        except RecursionError:
+            return Broken("it is nested too deeply")
+        return TOO_LARGE if size_of(example) > MAX_DOCUMENT_BYTES else example
 
     return read
 
@@ -98,7 +156,10 @@ def as_text(value: Any, what: str) -> str | Broken | None:
             return Broken(f"{what} holds bytes that are not UTF-8")
     kinds: dict[type, str] = {dict: "an object", list: "a list"}
     kind = kinds.get(type(value)) or f"the value {value}"
-    return Broken(f"{what} is {kind}, not text; set --text-key to a field that holds a string")
+    others = ", or use --chat or --tokens-key" if isinstance(value, list) else ""
+    return Broken(
+        f"{what} is {kind}, not text; set --text-key to a field that holds a string{others}"
+    )
 
 
 def as_id(value: Any) -> str | None:

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenreel.builder.inputs.conversations import OPTIONAL_KEYS
 from tokenreel.builder.inputs.records import Input, Record, bare, no_such_key, record_reader
 from tokenreel.builder.inputs.remote import RemoteFile
 from tokenreel.builder.inputs.streams import open_stored
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
 
 _BATCH_BYTES = 2**20
@@ -63,15 +64,45 @@ def read_arrow(input: Input, source: SourceRecipe) -> Iterator[Record]:
 def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Iterator[Record]:
     record, numbers = record_reader(source), itertools.count(before + 1)
     for batch in batches:
-        if not (columns := _columns(batch.schema.names, source)):
-            yield bare(next(numbers), no_such_key(source.text_key, batch.schema.names, fatal=True))
+        names = batch.schema.names
+        if missing := [k for k in source.content_keys.values() if _column(k, names) not in names]:
+            yield bare(next(numbers), no_such_key(source, missing[0], names, fatal=True))
             return
-        batch = batch.select(columns)
+        batch = batch.select(_columns(names, source))
         if source.fields:
             batch = _as_written(batch, source.id_key.partition(".")[0])
         for first in range(0, batch.num_rows, 256):
-            for row in batch.slice(first, 256).to_pylist():
+            some = batch.slice(first, 256)
+            for row in _examples(some, source) if source.has_examples else some.to_pylist():
                 yield record(next(numbers), row)
+
+
+def _examples(batch: Any, source: SourceRecipe) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    content = {_column(key, names) for key in (*source.content_keys.values(), *OPTIONAL_KEYS)}
+    kept = {_column(key, names) for key in (source.id_key, *(f.path for f in source.named_fields))}
+
+    def values(name: str) -> Any:
+        column = batch[name]
+        if name not in content:
+            return column.to_pylist()
+        if source.tokens_key and name not in kept and _is_whole_numbers(column):
+            return column.to_numpy(zero_copy_only=False)  # an array for each row
+        return map(_as_saved, column.to_pylist())
+
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(values, names), strict=True))
+
+
+def _is_whole_numbers(column: Any) -> bool:
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list and pa.types.is_integer(column.type.value_type) and not column.values.null_count
+
+
+def _as_saved(value: Any) -> Any:
+    """A table gives each object the keys of all the others, as nulls. This takes them out again."""
+    if isinstance(value, dict):
+        return {key: _as_saved(item) for key, item in value.items() if item is not None}
+    return list(map(_as_saved, value)) if isinstance(value, list) else value
 
 
 def _as_written(batch: Any, id_column: str) -> Any:
@@ -94,10 +125,16 @@ def _as_written(batch: Any, id_column: str) -> Any:
 
 
 def _columns(names: list[str], source: SourceRecipe) -> list[str]:
-    """The columns that hold the text, the id and the fields, or none if the text's is missing."""
-    keys = source.text_key, source.id_key, *(field.path for field in source.named_fields)
-    text, *others = (key if key in names else key.partition(".")[0] for key in keys)
-    return [column for column in names if column in (text, *others)] if text in names else []
+    """Those that hold the content, the id and the fields; none, if the content's is missing."""
+    needed = {_column(key, names) for key in source.content_keys.values()}
+    optional = OPTIONAL_KEYS if source.has_examples else ()
+    keys = source.id_key, *optional, *(field.path for field in source.named_fields)
+    wanted = needed | {_column(key, names) for key in keys}
+    return [column for column in names if column in wanted] if needed <= set(names) else []
+
+
+def _column(key: str, names: list[str]) -> str:
+    return key if key in names else key.partition(".")[0]
 
 
 def _last_byte(group: Any) -> int:

@@ -13,7 +13,7 @@ from tokenreel.builder.inputs.records import (
     bare,
 )
 from tokenreel.builder.inputs.streams import read_lines
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 
 _BINARY = Broken("it holds NUL bytes, so it is binary, or UTF-16 that needs --encoding")
 

@@ -92,21 +92,21 @@ class Pages:
         if "id" in query:
             found = find_documents(array, [Wanted(query["id"])])
             numbers = found.documents[:_DOCUMENTS].tolist()
-        (decode, note), chosen = decoder(snapshot), np.array(numbers, np.int64)
+        text = decoder(snapshot)
+        chosen = np.array(numbers, np.int64)
         shown = []
         for document, start in zip(
             describe_documents(array, source, chosen), array.document_spans(chosen)[0], strict=True
         ):
             length = min(document.tokens, _MOST_TOKENS if whole else _PREVIEW_TOKENS)
-            tokens = array.read(np.array([start]), np.array([length]))
-            shown.append((document, decode(tokens.tolist()), length < document.tokens))
+            shown.append((document, text.read(array, start, length), length < document.tokens))
         return {
             "at": {"dataset": query["dataset"], "source": source, "split": split},
             "documents": shown,
             "first": first,
             "per_page": 1 if whole else _DOCUMENTS,
             "total": array.documents,
-            "note": note,
+            "note": text.note,
         }
 
     def runs(self, query: Query) -> dict[str, Any]:

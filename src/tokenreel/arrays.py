@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
 
 NONE: Ints = np.empty(0, np.int64)
+NO_STRETCHES: Ints = np.empty((0, 2), np.int64)
 
 _Whole = TypeVar("_Whole", int, Ints)
 
@@ -42,6 +44,27 @@ def ranges(firsts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     """
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) + (firsts - starts_of(counts)[:-1])[owners]
+
+
+def between(edges: Ints) -> Ints:
+    """The stretch from each edge to the next.
+
+    >>> between(np.array([0, 3, 4])).tolist()
+    [[0, 3], [3, 4]]
+    """
+    return np.stack([edges[:-1], edges[1:]], axis=1)
+
+
+def clipped(stretches: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """The parts of sorted stretches that lie in each of some windows: their windows, and they.
+
+    >>> owners, parts = clipped(np.array([[2, 7]]), np.array([0, 4]), np.array([4, 9]))
+    >>> owners.tolist(), parts.tolist()
+    ([0, 1], [[2, 4], [4, 7]])
+    """
+    firsts = stretches[:, 1].searchsorted(starts, "right")
+    owners, which = ranges(firsts, stretches[:, 0].searchsorted(stops) - firsts)
+    return owners, np.clip(stretches[which], starts[owners, None], stops[owners, None])
 
 
 def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:

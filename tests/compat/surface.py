@@ -13,8 +13,9 @@ import tokenreel
 from tests.support import PROJECT
 from tokenreel.builder.api import BackgroundBuild
 from tokenreel.builder.progress import Progress
-from tokenreel.builder.recipe import Fim, HeldOut, Recipe, SourceRecipe
+from tokenreel.builder.recipe import HeldOut, Recipe
 from tokenreel.builder.report import Report
+from tokenreel.builder.source_recipe import Fim, SourceRecipe
 from tokenreel.cli import tokenreel as commands
 from tokenreel.curate.selection import Kept, Selection
 from tokenreel.store.origins import Origin

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import argument, command, option
+from click import Choice, argument, command, option
 
 from tokenreel.cli import options
 from tokenreel.cli.output import table
@@ -23,6 +23,25 @@ if TYPE_CHECKING:
 @option("--eos", metavar="auto|none|TOKEN", help="Ends each document.  [default: auto]")
 @option("--bos", metavar="auto|none|TOKEN", help="Starts each document.  [default: none]")
 @option("--text-key", help="The text's field or column; a.b if nested.  [default: text]")
+@option("--id-key", help="The record's own id, which `explain` shows.  [default: id]")
+@option("--chat", metavar="KEY", help="Read conversations from this key, such as messages.")
+@option("--chat-template", metavar="FILE", help="In place of the tokenizer's own.")
+@option("--train-on", type=Choice(["assistant", "last", "all"]), help="[default: assistant]")
+@option("--max-tokens", type=int, help="The limit on a conversation, a prompt's pair or given ids.")
+@option("--too-long", type=Choice(["drop", "truncate", "fail"]), help="[default: drop]")
+@option("--prompt-key", metavar="KEY", help="Read prompts, which are not trained on.")
+@option("--completion-key", metavar="KEY", help="What follows each prompt, and is trained on.")
+@option(
+    "--tokens-key", metavar="KEY", help="Read ids, such as input_ids, and take them as they are."
+)
+@option("--labels-key", metavar="KEY", help="Their labels, where -100 is not trained on.")
+@option("--mask-key", metavar="KEY", help="Or their loss mask, of 0 and 1.")
+@option(
+    "--parse-special-tokens",
+    is_flag=True,
+    default=None,
+    help="Turn special tokens' names into their ids, in text that was rendered elsewhere.",
+)
 @option("--fields", metavar="A,B.C,NAME=D", help="Keep these values too, for `query` and `select`.")
 @option("--format", help="json, parquet, arrow, csv or text, if file names do not tell.")
 @option("--document", help="In text files: file, line or paragraph.  [default: file]")
@@ -53,7 +72,7 @@ def build(
     if not builder and not flags["scheduler"]:
         from tokenreel.pool import start_early
 
-        start_early(flags["workers"], "tokenreel.builder.encode", "tokenizers")
+        start_early(flags["workers"], "tokenreel.builder.encode.unit", "tokenizers")
     from tokenreel.builder.display import Display
     from tokenreel.builder.recipe import load_recipe
 
@@ -88,9 +107,8 @@ def info(folder: str, as_json: bool) -> None:
     held, manifest = snapshot.info, snapshot.header
     if as_json:
         counts = {name: source.counts for name, source in manifest.sources.items()}
-        print(
-            json.dumps(plain(held) | plain({"counts": counts, "builds": manifest.builds}), indent=2)
-        )
+        more = {"counts": counts, "builds": manifest.builds, "masks": manifest.masked}
+        print(json.dumps(plain(held) | plain(more), indent=2))
     else:
         show_dataset(snapshot)
 
@@ -108,6 +126,7 @@ def show_dataset(snapshot: "Snapshot") -> None:
     kinds = kinds_by_name((snapshot.parent or snapshot).header.sources.values())
     facts = {
         "fields": ", ".join(f"{name} ({column_type(seen)})" for name, seen in kinds.items()),
+        "loss masks": ", ".join(held.masked),
         "view of": snapshot.header.parent and snapshot.header.parent.path,
         "selected": snapshot.header.selection and json.dumps(snapshot.header.selection),
     }

@@ -44,12 +44,13 @@ def import_files(**arguments: Any) -> None:
 @option("--format", type=Choice(["megatron", "nanogpt"]), required=True)
 @option("--source", help="One source; by default, all.")
 @option("--force", is_flag=True, help="Overwrite files of the same names.")
-def export(folder: Path, out: Path, format: str, source: str | None, force: bool) -> None:
+@option("--drop-masks", is_flag=True, help="Export a source that has loss masks, without them.")
+def export(folder: Path, **arguments: Any) -> None:
     """Write a dataset's tokens for Megatron or nanoGPT."""
     from tokenreel.store.foreign import export as foreign
     from tokenreel.store.snapshot import Snapshot
 
-    for path in foreign.export(Snapshot.open(folder), out, format, source, force):
+    for path in foreign.export(Snapshot.open(folder), **arguments):
         print(path)
 
 

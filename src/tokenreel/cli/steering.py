@@ -76,6 +76,7 @@ def explain(
     loader: "Loader", saved: object, step: int, world_size: int, full: bool, as_json: bool
 ) -> None:
     """Show each row of a step: its rank, source, documents and text."""
+    from tokenreel.store.parts import LEGEND
     from tokenreel.values import plain
     from tokenreel.wording import printable
 
@@ -86,7 +87,7 @@ def explain(
     _, epoch, offset = found.cursor
     skipped = " (skipped: the run does not deliver it)" if found.skipped else ""
     title = f"step {step}: epoch {epoch}, offset {offset}, {found.step_rows} rows{skipped}"
-    parts = [title, found.note, *(_row(row, full) for row in found.rows)]
+    parts = [f"{title}\n{LEGEND}", found.note, *(_row(row, full) for row in found.rows)]
     print(printable("\n\n".join(filter(None, parts))))
 
 
@@ -164,6 +165,7 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
     multiple=True,
     help="A document, an id, or a file of ids. Repeatable.",
 )
+@option("--cut-conversations", is_flag=True, help="Let rows cut them, as a packed mix must.")
 @option("--step", type=_NATURAL, help="From which step; by default, the state's next.")
 @option("--out", type=options.PATH, help="Write a copy here, and leave --state as it is.")
 @option("--state", type=options.PATH, required=True, help=options.STATE_HELP)
@@ -198,13 +200,17 @@ def amend(
 
 
 def _row(row: "ExplainedRow", full: bool) -> str:
+    from tokenreel.store.parts import marked
+
     lines = [f"row {row.row}: rank {row.rank}, source {row.source}, row id {row.row_id}"]
     if row.repetitive:
         lines[0] += ", repetitive: no loss"
     for piece in row.pieces:
         part = f"tokens {piece.start}:{piece.start + piece.tokens} of {piece.document.tokens}"
+        if piece.parts and piece.parts[0].trained is not None:
+            part += f", {sum(some.tokens for some in piece.parts if some.trained)} trained"
         lines.append(f"  {_origin(piece.document)}, {part}{', quarantined' * piece.quarantined}")
-        text = piece.text
+        text = marked(piece.parts) or piece.text  # a 0.1 server gives no parts
         if not full:
             text = text[:200].replace("\n", "\\n") + "…" * (len(text) > 200)
         lines.append(textwrap.indent(text, "    | ", lambda _: True))

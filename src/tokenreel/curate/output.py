@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from tokenreel.arrays import Ints, bounded_parts
+from tokenreel.arrays import Ints, bounded_parts, starts_of
 from tokenreel.curate.columns import field_types
 from tokenreel.curate.documents import Documents
 from tokenreel.errors import MismatchError
@@ -21,11 +21,10 @@ from tokenreel.store.field_files import write_fields
 from tokenreel.store.fields import Field, counted
 from tokenreel.store.files import sync
 from tokenreel.store.manifest import (
-    FORMAT,
-    LATEST_FORMAT,
     Build,
     End,
     Manifest,
+    Masking,
     Parent,
     ParentSplit,
     Shard,
@@ -71,6 +70,7 @@ class Output:
         self._writer = Writer(draft / "dataset", -1)
         self._shards: dict[str, dict[Split, list[Shard]]] = {}
         self._counts: dict[str, Counter[str]] = {}
+        self._masks: dict[str, Masking] = {}
         self._fields = field_types(stored) if copy else {}
         sources = stored.snapshot.header.sources.values()
         self._paths = {name: path for source in sources for name, path in counted(source.counts)}
@@ -90,8 +90,9 @@ class Output:
         shards = self._shards.setdefault(source, {}).setdefault(split, [])
         for rows in _in_shards(batches):
             stem = unit_stem(split, len(shards))
+            masked = self._note_masks(source, _spans(rows)[0])
             if self._copy:
-                shard = self._copied(source, stem, rows)
+                shard = self._copied(source, stem, rows, masked)
             else:
                 shard = write_view_shard(self._writer.staging, stem, *_spans(rows))
             shards += self._writer.place(self._writer.staging, source, [shard])
@@ -109,14 +110,31 @@ class Output:
         elif read_head(out).manifest != read_head(self._writer.root).manifest:
             raise taken(out)
 
-    def _copied(self, source: str, stem: str, rows: Any) -> Shard:
+    def _note_masks(self, source: str, starts: Ints) -> bool:
+        """Whether any of these documents has a loss mask. If so, the source has masks."""
+        stored = self._stored
+        known = stored.snapshot.header.masked
+        part_starts = starts_of([array.tokens for array in stored.arrays])
+        parts = np.unique(part_starts.searchsorted(starts, "right") - 1) if known else ()
+        names = {stored.parts[part].source for part in parts}
+        if names.isdisjoint(known):
+            return False
+        maskings = [known.get(name, Masking()) for name in names]
+        first = self._masks.setdefault(source, maskings[0])
+        if any(masking != first for masking in maskings):  # a group drawn from unlike sources
+            self._masks[source] = Masking()
+        return True
+
+    def _copied(self, source: str, stem: str, rows: Any, masked: bool) -> Shard:
         folder = self._writer.staging
-        writer = ShardWriter(folder, stem, self._stored.snapshot.header.dtype)
+        writer = ShardWriter(folder, stem, self._stored.snapshot.header.dtype, masked)
         for part in bounded_parts(rows["tokens"].to_numpy(), _COPIED_AT_ONCE):
             some = rows[part]
             starts, lengths = _spans(some)
             origins = (some[name].to_pylist() for name in ("input", "line", "id"))
             writer.add(self._stored.array.read(starts, lengths), lengths.tolist(), *origins)
+            if masked:
+                writer.add_mask(self._stored.array.trained(starts, lengths))
         shard = writer.finish()
         if not self._fields:
             return shard
@@ -150,7 +168,6 @@ class Output:
         }
         manifest = replace(
             snapshot.header,
-            format=FORMAT,
             status="complete",
             error="",
             builds=(build,),
@@ -162,8 +179,8 @@ class Output:
                 for source, split, (table, shards) in self._stored.parts
             )
             parent = Parent(os.path.relpath(snapshot.root.resolve(), out), pinned)
-            manifest = replace(manifest, format=LATEST_FORMAT, parent=parent)
-        return manifest.after([End(name) for name in sources])
+            manifest = replace(manifest, parent=parent)
+        return manifest.with_masks(self._masks).after([End(name) for name in sources])
 
 
 def _spans(rows: Any) -> tuple[Ints, Ints]:

@@ -8,8 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, bounded_parts, by_shard, groups, ranges, scatter, starts_of
+from tokenreel.arrays import (
+    NO_STRETCHES,
+    Bools,
+    Ints,
+    bounded_parts,
+    by_shard,
+    clipped,
+    groups,
+    ranges,
+    scatter,
+    starts_of,
+)
 from tokenreel.store.columns import WORD, Column, Partition
+from tokenreel.store.masks import read_untrained
 from tokenreel.store.origins import Origin
 from tokenreel.store.picks import Picks
 from tokenreel.store.ranges.inflight import in_flight
@@ -19,6 +31,7 @@ from tokenreel.store.shard import DTYPES
 from tokenreel.store.table import Prefix, Shards, ShardTable
 
 _TOKENS_AT_ONCE = 2**21
+_MASKED_AT_ONCE = 2**27
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +94,44 @@ class TokenArray:
             data = read_ranges(self._ranges(shards[where], starts[where], lengths[where]))
             scatter(data.view(f"<u{token_size}"), tokens, edges[where], lengths[where])
         return tokens
+
+    def untrained(self, starts: Ints, lengths: Ints) -> Ints:
+        """What loss masks leave out of many spans: (stretches, 2), with the spans end to end.
+
+        No stretch leaves its span.
+        """
+        found = [NO_STRETCHES]
+        edges = starts_of(lengths)
+        for part in bounded_parts(lengths, _MASKED_AT_ONCE) if len(starts) else ():
+            stored = self.stored_spans(starts[part], lengths[part])
+            found.append(edges[part.start] + self.stored._untrained(*stored))
+        return clipped(np.concatenate(found), edges[:-1], edges[1:])[1]
+
+    def _untrained(self, starts: Ints, lengths: Ints) -> Ints:
+        shards, starts, lengths = self._split(starts, lengths)
+        masks = {n: mask for n in np.unique(shards).tolist() if (mask := self.shards[n].mask)}
+        if not masks:
+            return NO_STRETCHES
+        masked = np.flatnonzero(np.isin(shards, list(masks)))
+        owners = np.searchsorted(list(masks), shards[masked])
+        files = list(masks.values())
+        spans, stretches = read_untrained(files, owners, starts[masked], lengths[masked])
+        found: Ints = stretches + starts_of(lengths)[masked[spans], None]
+        return found
+
+    def trained(self, starts: Ints, lengths: Ints) -> Bools:
+        """Whether each token of many spans is trained, end to end."""
+        edges = np.concatenate([[0], self.untrained(starts, lengths).ravel(), [lengths.sum()]])
+        return np.repeat(np.arange(len(edges) - 1) % 2 == 0, np.diff(edges))
+
+    def has_mask(self, positions: Ints) -> Bools:
+        """Whether the document at each position has a loss mask."""
+        stored = self.stored
+        if self._picks and len(positions):
+            positions = self.stored_starts(self.document_at(positions))
+        holders = stored.token_starts.searchsorted(positions, "right") - 1
+        shards, which = np.unique(holders, return_inverse=True)
+        return np.array([bool(stored.shards[n].mask) for n in shards.tolist()], np.bool_)[which]
 
     def announce(self, starts: Ints, lengths: Ints) -> None:
         """Start to bring spans in from the disk or the bucket, without waiting for them."""

@@ -8,6 +8,7 @@ from tokenreel.errors import DataError
 from tokenreel.store.checksums import checksums_size
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File, Manifest, Outside, Shard
+from tokenreel.store.masks import mask_size
 from tokenreel.store.shard import DTYPES, END, KINDS, VIEW_KINDS, pinned_kinds
 
 
@@ -42,6 +43,7 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     checksums: _File | None = None
     fields: _File | None = None
     picks: _File | None = None
+    mask: _File | None = None
 
     def file(self, kind: str) -> File | None:
         packed: _File | None = getattr(self, kind)
@@ -68,16 +70,18 @@ def encode_entry(root: Path, header: Manifest, shard: Shard) -> bytes:
 
 def _is_consistent(header: Manifest, shard: Shard) -> bool:
     files = shard.files
-    needed, unwanted = (VIEW_KINDS, "tokens") if header.parent else (KINDS, "picks")
+    needed, unwanted = (VIEW_KINDS, {"tokens", "mask"}) if header.parent else (KINDS, {"picks"})
     sizes = {
         "tokens": shard.tokens * DTYPES[header.dtype].itemsize,
         "picks": shard.documents * END.itemsize,
         "ends": shard.documents * END.itemsize,
+        "mask": mask_size(shard.tokens),
     }
     sizes["checksums"] = sum(checksums_size(sizes[kind]) for kind in pinned_kinds(files))
     return (
         files.keys() >= set(needed)
-        and unwanted not in files
+        and unwanted.isdisjoint(files)
+        and ("mask" not in files or bool(header.masked and "checksums" in files))
         and 0 < shard.documents <= shard.tokens
         and all(files[kind].size == size for kind, size in sizes.items() if kind in files)
     )

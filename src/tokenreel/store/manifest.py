@@ -118,6 +118,20 @@ class Parent(Value, frozen=True):
         return digest([[pinned.source, pinned.split, pinned.digest] for pinned in self.splits])
 
 
+class ChatTemplate(Value, frozen=True):
+    """What a source's conversations were rendered with."""
+
+    texts: dict[str, str]  # Jinja, by name: "default", and perhaps "tool_use"
+    tokens: dict[str, str]  # its variables that name special tokens, such as bos_token
+
+
+class Masking(Value, frozen=True, omit_defaults=True):
+    """What is known of a source that has loss masks."""
+
+    max_tokens: Count | None = None  # no document with a mask is longer
+    chat_template: ChatTemplate | None = None
+
+
 class Commit(Value, frozen=True, tag_field="record", tag="commit"):
     """One unit's results."""
 
@@ -147,6 +161,17 @@ class Manifest(Value, frozen=True, tag_field="record", tag="manifest"):
     imported: bool = False
     boundaries: bool = True  # if not, each shard stands as one document
     parent: Parent | msgspec.UnsetType = msgspec.UNSET  # only a view has one
+    masks: dict[SourceName, Masking] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def masked(self) -> dict[str, Masking]:
+        """The sources that have loss masks."""
+        return self.masks or {}
+
+    def with_masks(self, masks: dict[str, Masking]) -> "Manifest":
+        """In the oldest format that can say so."""
+        format = LATEST_FORMAT if masks or self.parent else FORMAT
+        return replace(self, format=format, masks=masks or msgspec.UNSET)
 
     @property
     def selection(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class ShardFiles:
 
     content: StoredFile  # its tokens, or in a view, its picks
     ends: StoredFile
+    mask: StoredFile | None
     entry: Entry
     token_size: int
     opener: "Opener"
@@ -52,7 +53,7 @@ class ShardFiles:
         return OriginsFile(file, self.entry.line_offset)
 
     def check_sizes(self) -> None:
-        for file in filter(None, (self.content, self.ends, self.open("origins"))):
+        for file in filter(None, (self.content, self.ends, self.mask, self.open("origins"))):
             file.check_size()
         if self.content.checksums:
             self.content.checksums.file.check_size()
@@ -126,13 +127,13 @@ class Opener:
         entry = decode_entry(data)
         listed = entry.file("checksums")
         checksums = self.file(listed, "checksums") if listed else None
-        pinned = []
+        pinned = {}
         start = 0  # in the checksums
         for kind in PINNED:
             if file := entry.file(kind):
-                pinned.append(opened := self.file(file, kind, tracked=not checksums))
+                opened = pinned[kind] = self.file(file, kind, tracked=not checksums)
                 if checksums:
                     opened.checksums = Checksums(checksums, start, seed_of(file.sha256))
                     start += checksums_size(file.size)
-        content, ends = pinned
-        return ShardFiles(content, ends, entry, token_size, self)
+        content = pinned.get("tokens") or pinned["picks"]
+        return ShardFiles(content, pinned["ends"], pinned.get("mask"), entry, token_size, self)

@@ -8,10 +8,11 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints
+from tokenreel.arrays import Bools, Ints
 from tokenreel.store.checksums import BlockHasher, seed_of
 from tokenreel.store.files import NewFile, write_file
 from tokenreel.store.manifest import Dtype, File, Manifest, Shard
+from tokenreel.store.masks import pack_mask
 from tokenreel.store.origins import encode_origins
 
 DTYPES: dict[Dtype, np.dtype[Any]] = {
@@ -20,7 +21,7 @@ DTYPES: dict[Dtype, np.dtype[Any]] = {
 END = np.dtype("<i8")
 KINDS = ("tokens", "ends", "origins")  # those that every shard has, except a view's
 VIEW_KINDS = ("picks", "ends", "checksums")
-PINNED = ("tokens", "picks", "ends")  # in the order that a shard's digest and checksums have them
+PINNED = ("tokens", "picks", "ends", "mask")  # in the order of a shard's digest and checksums
 
 
 def pinned_kinds(kinds: Container[str]) -> list[str]:
@@ -49,13 +50,15 @@ def dtype_for(vocab_size: int) -> Dtype:
 class ShardWriter:
     """One shard, while its documents are being added."""
 
-    def __init__(self, folder: Path, stem: str, dtype: Dtype) -> None:
+    def __init__(self, folder: Path, stem: str, dtype: Dtype, masked: bool = False) -> None:
+        kinds = (*KINDS, "mask") if masked else KINDS
         self._dtype = DTYPES[dtype]
         self._folder = folder
         self._stem = stem
-        self._files = {kind: NewFile(folder, stem, kind) for kind in KINDS}
-        self._hashers = {kind: BlockHasher() for kind in pinned_kinds(KINDS)}
+        self._files = {kind: NewFile(folder, stem, kind) for kind in kinds}
+        self._hashers = {kind: BlockHasher() for kind in pinned_kinds(kinds)}
         self._documents = self._tokens = 0
+        self._last_bits: Bools = np.empty(0, np.bool_)  # of the mask, too few for a byte
 
     def add(
         self,
@@ -72,7 +75,15 @@ class ShardWriter:
         self._documents += len(lengths)
         self._tokens += len(tokens)
 
+    def add_mask(self, trained: Bools) -> None:
+        """Whether each of the latest tokens is trained."""
+        bits = np.concatenate([self._last_bits, trained])
+        whole, self._last_bits = np.split(bits, [len(bits) // 8 * 8])
+        self._write("mask", pack_mask(whole).data)
+
     def finish(self) -> Shard:
+        if len(self._last_bits):
+            self._write("mask", pack_mask(self._last_bits).data)
         files = {kind: file.finish() for kind, file in self._files.items()}
         files["checksums"] = write_checksums(self._folder, self._stem, files, self._hashers)
         return Shard(self._documents, self._tokens, files)

@@ -10,6 +10,7 @@ from tokenreel.errors import DataError, NotFoundError
 from tokenreel.store.checksums import checksums_size
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import SPLITS, Commit, End, Extent, Manifest, Source, Status
+from tokenreel.store.masks import mask_size
 from tokenreel.store.opener import Opener
 from tokenreel.store.parents import open_parent, pinned_prefixes
 from tokenreel.store.ranges.inflight import in_flight
@@ -53,6 +54,7 @@ class Info(Value, frozen=True, kw_only=True):
     boundaries: bool = False  # whether it is known where documents end
     weights: dict[str, float] = {}
     sources: dict[str, dict[str, SplitInfo]] = {}
+    masked: tuple[str, ...] = ()  # the sources that have loss masks
 
     @property
     def tokens(self) -> int:
@@ -81,6 +83,8 @@ class Snapshot:
         token_size = DTYPES[header.dtype].itemsize
         size = sum(int(table.token_starts[-1]) for table in tables.values()) * token_size
         documents = sum(int(table.document_starts[-1]) for table in tables.values())
+        masked = (table for (source, _), table in tables.items() if source in header.masked)
+        masks = mask_size(sum(int(table.token_starts[-1]) for table in masked))
         if header.parent:
             size = documents * END.itemsize  # of its picks
         opener.mapped_size = size + 2 * LEAST_COUNTED * _count(tables)
@@ -88,6 +92,7 @@ class Snapshot:
             "checksums": checksums_size(size + documents * END.itemsize),
             "ends": documents * END.itemsize,
             "picks": documents * END.itemsize,
+            "mask": masks,
             "origins": documents * _USUAL_ORIGIN_SIZE,
             "tokenizer": 0,
         }
@@ -226,6 +231,7 @@ class Snapshot:
             boundaries=manifest.boundaries,
             weights=manifest.builds[-1].weights,
             sources=sources,
+            masked=tuple(sorted(manifest.masked)),
         )
 
     def _check_extents(self) -> None:

@@ -15,7 +15,7 @@ from tokenreel.store.records import Mark, current_mark, record_numbers
 from tokenreel.store.table import PackedShards
 from tokenreel.store.watch import Watched
 
-_FOLDER = "manifests-2"  # it must change if what is kept does
+_FOLDER = "manifests-3"  # it must change if what is kept does
 _PATIENCE = 60  # seconds of waiting for another process to read a manifest
 _QUICK_RECORDS = 1000
 _QUICK_BYTES = 2**20

@@ -22,17 +22,28 @@ def spellings(definition: str, vocab_size: int) -> list[bytes]:
     """Each id's bytes. A special token, or an id that no token has, has none."""
     fields = json.loads(definition)
     model = fields["model"]
-    vocabulary = model["vocab"]
-    if isinstance(vocabulary, list):  # Unigram
-        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
     byte_level = "ByteLevel" in _types([fields.get("pre_tokenizer"), fields.get("decoder")])
     spelled = {
         number: _raw_bytes(piece) if byte_level else _text_bytes(piece, model)
-        for piece, number in vocabulary.items()
+        for piece, number in _pieces(model).items()
     }
     for token in fields.get("added_tokens") or ():
         spelled[token["id"]] = b"" if token.get("special") else _text_bytes(token["content"], {})
     return [spelled.get(number, b"") for number in range(vocab_size)]
+
+
+def tokens_by_id(definition: bytes) -> dict[int, str]:
+    """Every token as the vocabulary writes it, added ones included."""
+    fields = json.loads(definition)
+    added = {token["id"]: token["content"] for token in fields.get("added_tokens") or ()}
+    return {number: piece for piece, number in _pieces(fields["model"]).items()} | added
+
+
+def _pieces(model: dict[str, Any]) -> dict[str, int]:
+    vocabulary = model["vocab"]
+    if isinstance(vocabulary, list):  # Unigram
+        return {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    return dict(vocabulary)
 
 
 def _raw_bytes(piece: str) -> bytes:

@@ -23,8 +23,8 @@ class Tokenizer(Protocol):
 
     library: str
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        """Each text's ids and nothing else. The name of a special token is ordinary text."""
+    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
+        """Each text's ids alone. A special token's name is ordinary text, unless `specials`."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -34,11 +34,13 @@ class Tokenizer(Protocol):
     def specials(self) -> list[str]: ...
 
 
-@functools.lru_cache(maxsize=4)
 def load_tokenizer(definition: bytes) -> Tokenizer:
     """`definition` is the content of a tokenizer.json. Encoding uses one thread."""
-    if definition == bytes_definition():
-        return _Bytes()
+    return _Bytes() if definition == bytes_definition() else _load_with_library(definition)
+
+
+@functools.lru_cache(maxsize=4)
+def _load_with_library(definition: bytes) -> Tokenizer:
     with needs("build"):
         import tokenizers
     try:
@@ -92,7 +94,9 @@ def bytes_definition() -> bytes:
 class _Bytes:
     library = "bytes"
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
+        if specials:
+            return _load_with_library(bytes_definition()).encode(texts, specials)
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -139,10 +143,10 @@ class _Compiled(_Library):
         self._use_one_thread = functools.cache(lambda: module.set_max_threads(1))
         return loaded.compile()
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
         self._use_one_thread()  # for the whole process, so not in one that only decodes
         encodings = self._tokenizer.encode_batch(
-            texts, add_special_tokens=False, encode_special_tokens=True
+            texts, add_special_tokens=False, encode_special_tokens=not specials
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
@@ -151,10 +155,12 @@ class _Legacy(_Library):
     """tokenizers 0.22 and 0.23."""
 
     def _prepared(self, module: Any, loaded: Any) -> Any:
+        self._parsing = functools.cache(lambda: module.Tokenizer.from_str(loaded.to_str()))
         loaded.encode_special_tokens = True
         return loaded
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        tokenizer = self._parsing() if specials else self._tokenizer
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in encodings]

@@ -12,6 +12,7 @@ from tokenreel.pool import usable_cores
 from tokenreel.store.array import TokenArray
 from tokenreel.store.files import REPAIR, check_sha256
 from tokenreel.store.manifest import Manifest, Shard
+from tokenreel.store.ranges.verified import read_range
 from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot
 
@@ -28,7 +29,7 @@ def verify(root: Path) -> Snapshot:
     arrays = {key: TokenArray.of(table) for key, table in snapshot.tables.items()}
     raise_all(
         [
-            partial(_check_shard, root, manifest, shard, arrays[name, split], number)
+            partial(_check_shard, root, manifest, name, shard, arrays[name, split], number)
             for name, source in manifest.sources.items()
             for split, shards in source.splits.items()
             for number, shard in enumerate(shards)
@@ -58,7 +59,7 @@ def raise_all(checks: Sequence[Callable[[], object]], threads: int = 1) -> None:
 
 
 def _check_shard(
-    root: Path, manifest: Manifest, shard: Shard, array: TokenArray, number: int
+    root: Path, manifest: Manifest, source: str, shard: Shard, array: TokenArray, number: int
 ) -> None:
     def require(holds: object, kind: str, otherwise: str) -> None:
         if not holds:
@@ -78,7 +79,7 @@ def _check_shard(
         firsts.append(tokens[edges[:-1]])
         lasts.append(tokens[edges[1:] - 1])
     inner = slice(1, -1) if manifest.imported else slice(None)  # a file may start or end anywhere
-    if manifest.imported and manifest.selection:  # and then those documents may be anywhere
+    if not _has_our_marks(manifest, source):
         inner = slice(0)
     if tokenizer.eos_id is not None:
         require(
@@ -92,5 +93,13 @@ def _check_shard(
             "ends",
             "a document lacks its BOS",
         )
+    if mask := array.shards[number].mask:
+        read_range(mask, 0, mask.size)  # for its checksums
     origins = sum(len(run.lines) for run in array.shards[number].origins().runs())
     require(origins == shard.documents, "origins", "it does not list every document")
+
+
+def _has_our_marks(manifest: Manifest, source: str) -> bool:
+    """Whether a source's documents must have the EOS and BOS. A copy's may come from anywhere."""
+    recipe = manifest.builds[-1].recipe.get("sources", {}).get(source, {})
+    return not (manifest.selection or source in manifest.masked or "tokens_key" in recipe)

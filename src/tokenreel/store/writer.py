@@ -30,7 +30,7 @@ STAGING = re.compile(r"(\d{10})-[0-9a-f]{16}")
 _OWN_FILE = re.compile(
     r"tokenizer-[0-9a-f]{16}\.json"
     r"|shards/[^/]+/(train|validation|test)-\d+-[0-9a-f]{16}"
-    r"\.(tokens|picks|ends|origins|fields|checksums|receipt)"
+    r"\.(tokens|picks|ends|mask|origins|fields|checksums|receipt)"
 )
 
 

@@ -1,5 +1,6 @@
 """Changes a run from a step on, by adding phases to its plan. What came before stays the same."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.pins import check_boundaries, first_pin, require_boundaries, too_small
 from tokenreel.stream.plan.plan import DocumentRef, Phase, Pin, Plan, Steps
-from tokenreel.stream.plan.resolve import by_size, check_same_tokenizer, chosen_sources
+from tokenreel.stream.plan.resolve import by_size, chosen_sources
 from tokenreel.stream.plan.rules import check_settings
 from tokenreel.stream.plan.sources import SourceRef, named_sources
+from tokenreel.stream.plan.vocabularies import check_same_vocabulary
 from tokenreel.stream.settings import (
     MAX_PHASES,
     MAX_QUARANTINED,
@@ -36,6 +38,7 @@ class Amendment(Value, frozen=True, kw_only=True):
     global_batch_size: BatchSize | None = None
     skip: Steps | None = None
     quarantine: tuple[DocumentRef, ...] = ()
+    cut_conversations: bool = False
 
     def __post_init__(self) -> None:
         if self.weights is not None:  # here, since a message cannot tell no weights from none given
@@ -54,7 +57,8 @@ class Amended(Value, frozen=True):
 
 
 def amend(bound: BoundPlan, change: Amendment) -> Amended:
-    if not (change.remixes or change.global_batch_size or change.skip or change.quarantine):
+    reorders = change.remixes or change.global_batch_size
+    if not (reorders or change.skip or change.quarantine or change.cut_conversations):
         raise UsageError(
             "there is nothing to change. Give weights, a temperature, a global_batch_size, "
             "steps to skip, or documents to quarantine."
@@ -66,8 +70,11 @@ def amend(bound: BoundPlan, change: Amendment) -> Amended:
     plan = bound.plan
     ordering = bound.ordering
     ordering.check_place(change.step)
+    if change.cut_conversations:
+        plan = replace(plan, settings=replace(plan.settings, cut_conversations=True))
+        bound = dataclasses.replace(bound, plan=plan)
     firsts = []
-    if change.remixes or change.global_batch_size:
+    if reorders:
         step, phase = _boundary(ordering, change.step)
         asked = {name: getattr(change, name) for name in ("weights", "temperature")}
         size = change.global_batch_size or 0
@@ -84,7 +91,7 @@ def amend(bound: BoundPlan, change: Amendment) -> Amended:
     if change.quarantine:
         plan = _with_phase(plan, _quarantining(bound, change.quarantine, change.step))
         firsts.append(change.step)
-    return Amended(plan, min(firsts))
+    return Amended(plan, min(firsts, default=change.step))
 
 
 def _boundary(ordering: Ordering, step: int) -> tuple[int, Phase]:
@@ -186,7 +193,7 @@ def _current_pins(
                 "its rows. Use that one."
             )
         snapshot = bound.open(reference.dataset)
-        check_same_tokenizer(bound.open(), snapshot)
+        check_same_vocabulary(bound.open(), snapshot)
         check_boundaries(snapshot, plan.settings)
         pin = first_pin(snapshot, Pin.naming(name, reference), replace(plan.settings, follow=False))
         if name not in old and not pin.rows:

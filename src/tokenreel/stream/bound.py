@@ -13,6 +13,7 @@ from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.layouts.base import Layout
+from tokenreel.stream.plan.conversations import check_whole
 from tokenreel.stream.plan.homes import find_homes
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
@@ -110,6 +111,8 @@ class Binder:
         for source in sources:
             if source.pin.barren:
                 raise too_small(source.pin, settings)
+            if masking := snapshots[source.pin.dataset].header.masked.get(source.pin.source):
+                check_whole(source, masking, settings)
         if plan.growing:
             plan = replace(plan, pins=tuple(source.pin for source in sources))
         ordering = ordering_of(plan)

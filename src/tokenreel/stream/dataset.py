@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokenreel.arrays import Ints
+from tokenreel.arrays import Bools, Ints
 from tokenreel.errors import NotFoundError, require
 from tokenreel.store.array import TokenArray
 from tokenreel.store.catalog import Catalog
@@ -87,13 +87,12 @@ class Dataset:
     def document(self, source: str, split: str, number: int) -> NDArray[Any]:
         """One document's tokens, by the number that `explain`, `query` and `search` give."""
         array = TokenArray.of(self._snapshot.split(source, split))
-        if not 0 <= operator.index(number) < array.documents:
-            raise NotFoundError(
-                f"there is no document {number} in the {split} split of {source!r}: it has "
-                f"{array.documents:,}, numbered from 0."
-            )
-        starts, stops = array.document_spans(np.array([number], np.int64))
-        return array.read(starts, stops - starts)
+        return array.read(*_span_of(array, source, split, number))
+
+    def loss_mask(self, source: str, split: str, number: int) -> Bools:
+        """Whether each of a document's tokens is trained on. Without a stored mask, all are."""
+        array = TokenArray.of(self._snapshot.split(source, split))
+        return array.trained(*_span_of(array, source, split, number))
 
     def decode(self, tokens: ArrayLike) -> str:
         """The text of some ids, with special tokens shown by name."""
@@ -121,6 +120,7 @@ class Dataset:
         document_mask: bool = False,
         pad_id: int | None = None,
         allow_unfinished: bool = False,
+        cut_conversations: bool = False,
     ) -> "Rows":
         """A source's rows by id, as a map-style dataset. Every row is padded to `seq_len`."""
         fields = {
@@ -132,10 +132,21 @@ class Dataset:
             "document_mask": document_mask,
             "pad_id": pad_id,
             "allow_unfinished": allow_unfinished,
+            "cut_conversations": cut_conversations,
         }
         by_id = {"global_batch_size": 1, "shuffle": "none", "weights": {source: 1}}
         settings = make_settings(by_id | {"pad_multiple": seq_len}, fields)
         return Rows(self._name, resolve(self._catalog, self._name, settings))
+
+
+def _span_of(array: TokenArray, source: str, split: str, number: int) -> tuple[Ints, Ints]:
+    if not 0 <= operator.index(number) < array.documents:
+        raise NotFoundError(
+            f"there is no document {number} in the {split} split of {source!r}: it has "
+            f"{array.documents:,}, numbered from 0."
+        )
+    starts, stops = array.document_spans(np.array([number], np.int64))
+    return starts, stops - starts
 
 
 class Rows:

@@ -105,6 +105,10 @@ class Settings(Value, frozen=True, kw_only=True):
     mask_repeats: Annotated[
         bool, About("Take rows that repeat a short pattern 32 times out of the loss.", added=True)
     ] = False
+    cut_conversations: Annotated[
+        bool,
+        About("Let rows cut documents that have a loss mask.", Resume.FREE, shape=True, added=True),
+    ] = False
 
     shuffle: Annotated[Shuffle | None, About("The order of each pass over a source.")] = None
     block_rows: Annotated[_Positive, About("The rows in a block or window.")] = 8192
@@ -165,6 +169,7 @@ class SettingsArguments(TypedDict, total=False):
     crop: int
     bucket_steps: int
     mask_repeats: bool
+    cut_conversations: bool
     shuffle: Shuffle | None
     block_rows: int
     mix_blocks: int

@@ -111,6 +111,7 @@ class Settings(google.protobuf.message.Message):
     CROP_FIELD_NUMBER: builtins.int
     BUCKET_STEPS_FIELD_NUMBER: builtins.int
     MASK_REPEATS_FIELD_NUMBER: builtins.int
+    CUT_CONVERSATIONS_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     BLOCK_ROWS_FIELD_NUMBER: builtins.int
     MIX_BLOCKS_FIELD_NUMBER: builtins.int
@@ -150,6 +151,8 @@ class Settings(google.protobuf.message.Message):
     """"documents" only: group rows by length within this many steps."""
     mask_repeats: builtins.bool
     """Rows with a pattern of 1 to 13 tokens, 32 times in a row, carry no loss. It is a feature."""
+    cut_conversations: builtins.bool
+    """Let rows cut documents that have a loss mask; otherwise such a run is refused. It is a feature."""
     shuffle: builtins.str
     """"full", "block", "window", "rotate" or "none". The default is "full" for training."""
     block_rows: builtins.int
@@ -199,6 +202,7 @@ class Settings(google.protobuf.message.Message):
         crop: builtins.int = ...,
         bucket_steps: builtins.int = ...,
         mask_repeats: builtins.bool = ...,
+        cut_conversations: builtins.bool = ...,
         shuffle: builtins.str = ...,
         block_rows: builtins.int = ...,
         mix_blocks: builtins.int = ...,
@@ -214,7 +218,7 @@ class Settings(google.protobuf.message.Message):
         allow_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "pad_id", b"pad_id", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "mix_blocks", b"mix_blocks", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "cut_conversations", b"cut_conversations", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "mix_blocks", b"mix_blocks", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pad_id", b"_pad_id"]) -> typing.Literal["pad_id"] | None: ...
     @typing.overload
@@ -333,6 +337,7 @@ class Pin(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     BUILD_FIELD_NUMBER: builtins.int
+    MASKED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The source's name in this run."""
     dataset: builtins.str
@@ -345,6 +350,8 @@ class Pin(google.protobuf.message.Message):
     rows: builtins.int
     build: builtins.str
     """The build being followed, which may add shards. Empty once the size is final."""
+    masked: builtins.bool
+    """The source has loss masks. It is the feature "masks"."""
     def __init__(
         self,
         *,
@@ -356,8 +363,9 @@ class Pin(google.protobuf.message.Message):
         tokens: builtins.int = ...,
         rows: builtins.int = ...,
         build: builtins.str = ...,
+        masked: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["build", b"build", "dataset", b"dataset", "digest", b"digest", "name", b"name", "rows", b"rows", "shards", b"shards", "source", b"source", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["build", b"build", "dataset", b"dataset", "digest", b"digest", "masked", b"masked", "name", b"name", "rows", b"rows", "shards", b"shards", "source", b"source", "tokens", b"tokens"]) -> None: ...
 
 global___Pin = Pin
 
@@ -554,6 +562,7 @@ class Info(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     BOUNDARIES_FIELD_NUMBER: builtins.int
+    MASKED_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """The same for the same tokenizer, tokens and shard boundaries."""
     status: builtins.str
@@ -580,6 +589,10 @@ class Info(google.protobuf.message.Message):
 
     @property
     def sources(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___SourceInfo]: ...
+    @property
+    def masked(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The sources that have loss masks."""
+
     def __init__(
         self,
         *,
@@ -596,9 +609,10 @@ class Info(google.protobuf.message.Message):
         weights: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         sources: collections.abc.Mapping[builtins.str, global___SourceInfo] | None = ...,
         boundaries: builtins.bool = ...,
+        masked: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "eos_id", b"eos_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "boundaries", b"boundaries", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "boundaries", b"boundaries", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "masked", b"masked", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bos_id", b"_bos_id"]) -> typing.Literal["bos_id"] | None: ...
     @typing.overload
@@ -901,6 +915,7 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     PINS_FIELD_NUMBER: builtins.int
     BLANKS_FIELD_NUMBER: builtins.int
     UNTRAINED_FIELD_NUMBER: builtins.int
+    REPETITIVE_FIELD_NUMBER: builtins.int
     SEND_PLAN_FIELD_NUMBER: builtins.int
     waiting: builtins.str
     """Set, alone, every few seconds while the next step is not built yet, or is being worked for."""
@@ -957,7 +972,13 @@ class StreamBatchesResponse(google.protobuf.message.Message):
 
     @property
     def untrained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """With `mask_repeats`: the start and stop of each stretch whose tokens are inputs, but not targets."""
+        """The start and stop of each stretch that a loss mask leaves out. Its tokens are inputs, but not
+        targets.
+        """
+
+    @property
+    def repetitive(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Likewise, the rows that `mask_repeats` leaves out."""
 
     def __init__(
         self,
@@ -981,9 +1002,10 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         blanks: collections.abc.Iterable[builtins.int] | None = ...,
         untrained: collections.abc.Iterable[builtins.int] | None = ...,
+        repetitive: collections.abc.Iterable[builtins.int] | None = ...,
         send_plan: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts", "working", b"working"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "repetitive", b"repetitive", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts", "working", b"working"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -1136,7 +1158,7 @@ class ExplainStepRequest(google.protobuf.message.Message):
     world_size: builtins.int
     """For the ranks in the reply; 1 if unset."""
     first_row: builtins.int
-    """A reply holds about 130,000 tokens. Ask for a larger step's other rows with these."""
+    """A reply holds about 65,000 tokens. Ask for a larger step's other rows with these."""
     page_rows: builtins.int
     raw: builtins.bool
     """Leave control characters as they are. Otherwise they are written like \\x1b."""
@@ -1252,6 +1274,7 @@ class Piece(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     QUARANTINED_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     start: builtins.int
     """Its first token's index in the document."""
     tokens: builtins.int
@@ -1260,6 +1283,10 @@ class Piece(google.protobuf.message.Message):
     text: builtins.str
     @property
     def document(self) -> global___Document: ...
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+        """The same text, with special and trained tokens told apart."""
+
     def __init__(
         self,
         *,
@@ -1268,11 +1295,41 @@ class Piece(google.protobuf.message.Message):
         tokens: builtins.int = ...,
         quarantined: builtins.bool = ...,
         text: builtins.str = ...,
+        parts: collections.abc.Iterable[global___Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["document", b"document"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["document", b"document", "quarantined", b"quarantined", "start", b"start", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["document", b"document", "parts", b"parts", "quarantined", b"quarantined", "start", b"start", "text", b"text", "tokens", b"tokens"]) -> None: ...
 
 global___Piece = Piece
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """One special token, or ordinary tokens that a loss mask treats alike."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    SPECIAL_FIELD_NUMBER: builtins.int
+    TRAINED_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    tokens: builtins.int
+    special: builtins.bool
+    trained: builtins.bool
+    """Unset if its document has no loss mask."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        tokens: builtins.int = ...,
+        special: builtins.bool = ...,
+        trained: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trained", b"_trained", "trained", b"trained"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trained", b"_trained", "special", b"special", "text", b"text", "tokens", b"tokens", "trained", b"trained"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trained", b"_trained"]) -> typing.Literal["trained"] | None: ...
+
+global___Part = Part
 
 @typing.final
 class LocateDocumentRequest(google.protobuf.message.Message):
@@ -1619,11 +1676,13 @@ class AmendPlanRequest(google.protobuf.message.Message):
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     SKIP_FIELD_NUMBER: builtins.int
     QUARANTINE_FIELD_NUMBER: builtins.int
+    CUT_CONVERSATIONS_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     step: builtins.int
     """The first step that may change."""
     temperature: builtins.float
     global_batch_size: builtins.int
+    cut_conversations: builtins.bool
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -1649,9 +1708,10 @@ class AmendPlanRequest(google.protobuf.message.Message):
         global_batch_size: builtins.int | None = ...,
         skip: global___Steps | None = ...,
         quarantine: collections.abc.Iterable[global___DocumentRef] | None = ...,
+        cut_conversations: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "cut_conversations", b"cut_conversations", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
     @typing.overload

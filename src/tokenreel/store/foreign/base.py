@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenreel.arrays import Ints
 from tokenreel.errors import InputError, UsageError
 from tokenreel.store.manifest import Dtype
@@ -23,6 +26,7 @@ class TokenFile(NamedTuple):
     ends: Ints | None = None  # of its documents; empty ones repeat an end
     origins: Sequence[Origin] | None = None
     signed: bool = False
+    mask: NDArray[np.uint8] | None = None  # (tokens,) 1 where a token is trained
 
 
 def token_file(

@@ -18,7 +18,7 @@ _NANOGPT_NAMES = {"validation": "val"}
 
 
 def export(
-    snapshot: Snapshot, out: Path, format: str, source: str | None, force: bool
+    snapshot: Snapshot, out: Path, format: str, source: str | None, force: bool, drop_masks: bool
 ) -> Iterator[Path]:
     """Each split of each source, or of one. Gives each file once it is whole."""
     info = snapshot.info
@@ -32,6 +32,11 @@ def export(
     if source:
         snapshot.split(source, "train")
     sources = [source] if source else list(info.sources)
+    if not drop_masks and (masked := [name for name in sources if name in info.masked]):
+        raise UsageError(
+            f"{format}'s files cannot hold the loss masks of {listed(masked)}, so prompts would be "
+            "trained on too. Export another --source, or accept that with --drop-masks."
+        )
     stored = megatron.stored_as(info.vocab_size)
     if format == "nanogpt" and len(sources) > 1:
         raise UsageError(f"nanoGPT reads one source. Give --source, one of {listed(sources)}.")

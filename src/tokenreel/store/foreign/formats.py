@@ -67,10 +67,19 @@ def _token_files(path: Path, named: bool) -> Iterator[Path]:
         for child in sorted(path.iterdir()):
             if not child.name.startswith("."):
                 yield from _token_files(child, named=False)
-    elif beside := next((suffix for suffix in _BESIDE if path.name.endswith(suffix)), None):
-        tokens = path.with_name(path.name.removesuffix(beside) + _BESIDE[beside])
+    elif (tokens := _described_by(path)) != path:
         if not tokens.exists():
             raise NotFoundError(f"{path} has no {tokens.name} beside it. Copy that too.")
         yield tokens
     elif named or path.suffix in _TOKENS:
         yield path
+
+
+def _described_by(path: Path) -> Path:
+    """The token file that an index or a mask belongs to. Any other file stands for itself."""
+    name = path.name
+    if suffix := next(filter(name.endswith, _BESIDE), None):
+        name = name.removesuffix(suffix) + _BESIDE[suffix]
+    if olmo.matches(path):
+        name = name.replace(olmo.LABELS_MASK, olmo.TOKEN_IDS)
+    return path.with_name(name)

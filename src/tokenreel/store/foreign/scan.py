@@ -18,6 +18,7 @@ from tokenreel.store.checksums import BlockHasher
 from tokenreel.store.files import write_file
 from tokenreel.store.foreign.base import TokenFile
 from tokenreel.store.manifest import File, Outside, Shard
+from tokenreel.store.masks import pack_mask
 from tokenreel.store.origins import encode_origins
 from tokenreel.store.shard import DTYPES, END, KINDS, pinned_kinds, write_checksums
 
@@ -131,6 +132,11 @@ def _shard(
         "ends": write_file(folder, stem, "ends", stored_ends),
         "origins": write_file(folder, stem, "origins", encode_origins(0, *columns)),
     }
+    if file.mask is not None:
+        bits = pack_mask(file.mask[start:stop].view(np.bool_)).tobytes()
+        files["mask"] = write_file(folder, stem, "mask", bits)
+        hashers["mask"] = BlockHasher()
+        hashers["mask"].update(bits)
     files["checksums"] = write_checksums(folder, stem, files, hashers)
     return Shard(len(ends), stop - start, files), largest, Counter(separators=sum(map(len, found)))
 

@@ -16,6 +16,7 @@ from tokenreel.values import Value
 
 MODULUS = 2**64
 _QUARANTINED = 2**32 - 1  # what such a token is hashed as
+_UNTRAINED = 2**31  # added to the id of such a token
 _TOKENS_A_CALL = 2**26  # about half a second
 _ROW_COST = 256  # in tokens
 
@@ -33,9 +34,13 @@ class Digest(Value, frozen=True):
     steps: Steps = Steps()
 
 
-def digest_rows(step: int, ids: NDArray[Any], lengths: Ints, quarantined: Ints) -> int:
+def digest_rows(
+    step: int, ids: NDArray[Any], lengths: Ints, quarantined: Ints, untrained: Ints
+) -> int:
     """Of some of a step's rows, which lie end to end in `ids`."""
     wide = ids.astype("<u4")
+    for start, stop in untrained.tolist():
+        wide[start:stop] += _UNTRAINED
     fill(wide, quarantined, _QUARANTINED)
     total = 0
     for start, stop in itertools.pairwise(starts_of(lengths).tolist()):
@@ -55,9 +60,9 @@ def digest_steps(bound: BoundPlan, query: DigestQuery) -> Digest:
     step_cost = largest * (settings.width + _ROW_COST)
     some = range(first, steps.stop)[: max(_TOKENS_A_CALL // step_cost, 1)]
     total = sum(
-        digest_rows(step.steps.first, step.tokens.ids, step.rows.lengths, step.tokens.quarantined)
+        digest_rows(step.first, tokens.ids, rows.lengths, tokens.quarantined, tokens.untrained)
         for block in read_whole_steps(bound, some)
-        for step in block.split(1)
+        for step, rows, tokens, _ in block.split(1)
     )
     return Digest(as_text(total), Steps(steps.start, some.stop))
 

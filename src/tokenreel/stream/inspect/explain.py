@@ -6,8 +6,10 @@ from tokenreel.arrays import starts_of
 from tokenreel.errors import require
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.manifest import Count
+from tokenreel.store.parts import Part
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.documents import Document, decoder, describe_in_run
+from tokenreel.stream.read.block import fill
 from tokenreel.stream.read.outline import filled, outline, pieces_of
 from tokenreel.stream.read.traffic import worth_caching
 from tokenreel.stream.select.rows import rows_at
@@ -16,7 +18,7 @@ from tokenreel.stream.select.steps import Selection, positions_of
 from tokenreel.values import Value
 
 # So that a reply fits a client's usual 4 MiB limit.
-_MOST_TOKENS = 2**17
+_MOST_TOKENS = 2**16
 _MOST_PIECES = 4096
 
 
@@ -37,6 +39,7 @@ class Piece(Value, frozen=True):
     tokens: int = 0
     quarantined: bool = False  # the batch has padding in its place
     text: str = ""
+    parts: tuple[Part, ...] = ()  # the same text, with special and trained tokens told apart
 
 
 class ExplainedRow(Value, frozen=True):
@@ -86,12 +89,22 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     tokens = bound.array.read(rows.spans.starts, rows.spans.lengths)
     block = filled(outline(bound, seed, selection), tokens.copy(), bound.settings)
     loss_tokens = block.loss_tokens().tolist()
-    repetitive = np.isin(starts_of(block.rows.lengths), block.tokens.untrained[:, 0])
-    decode, note = decoder(bound.snapshots[""])
+    repetitive = np.isin(starts_of(block.rows.lengths), block.tokens.repetitive[:, 0])
+    text = decoder(bound.snapshots[""], *bound.snapshots.values())
+    masked = bound.array.has_mask(bound.array.document_spans(pieces.documents)[0])
+    trained = np.ones(len(tokens), np.bool_)
+    fill(trained, block.tokens.untrained, False)
 
     def piece(i: int) -> Piece:
-        own = tokens[pieces.edges[i] : pieces.edges[i + 1]].tolist()
-        return Piece(documents[i], int(pieces.starts[i]), len(own), bool(held[i]), decode(own))
+        own = slice(pieces.edges[i], pieces.edges[i + 1])
+        return Piece(
+            document=documents[i],
+            start=int(pieces.starts[i]),
+            tokens=len(tokens[own]),
+            quarantined=bool(held[i]),
+            text=text.decode(tokens[own].tolist()),
+            parts=text.parts(tokens[own], trained[own] if masked[i] else None),
+        )
 
     explained = tuple(
         ExplainedRow(
@@ -107,4 +120,5 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
     )
     timeline = bound.ordering.timeline
     skipped = timeline.unskipped(step) != step
-    return Explanation(step, timeline.cursor(seed, step), skipped, len(positions), explained, note)
+    cursor = timeline.cursor(seed, step)
+    return Explanation(step, cursor, skipped, len(positions), explained, text.note)

@@ -1,4 +1,4 @@
-"""What a run will read, worked out from the plan and the indexes alone."""
+"""What a run will read, worked out without reading a token."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -199,7 +199,7 @@ def _targets(bound: BoundPlan, steps: range, rows: Ints) -> tuple[Ints, list[str
         notes.append("mask_repeats will remove more, which only reading the tokens can tell")
     full_rows = LAYOUTS[settings.layout].full_rows
     most = rows.astype(object) * (settings.width - 1)
-    if full_rows and not (settings.document_mask or bound.quarantine):
+    if full_rows and not (settings.document_mask or bound.quarantine or bound.plan.masked):
         return most, notes
     # Other layouts go through every row anyway. For full rows, that would be the only slow part.
     selections = _selections(bound, steps)

@@ -27,7 +27,13 @@ class Question(NamedTuple):
 QUESTIONS = {
     question.query: question
     for question in (
-        Question("AmendPlan", Amendment, Amended, amend),
+        Question(
+            "AmendPlan",
+            Amendment,
+            Amended,
+            amend,
+            needs=lambda change: {"cut_conversations"} if change.cut_conversations else set(),
+        ),
         Question("ExplainStep", StepQuery, Explanation, explain, has_text=True),
         Question(
             "LocateDocument",

@@ -36,7 +36,7 @@ def all_targets(plan: Plan) -> bool:
     """Whether every row is full and unmasked, so that counting targets is arithmetic."""
     settings = plan.settings
     quarantines = any(phase.quarantine for phase in plan.phases)
-    masked = settings.document_mask or settings.mask_repeats or quarantines
+    masked = settings.document_mask or settings.mask_repeats or quarantines or plan.masked
     return LAYOUTS[settings.layout].full_rows and not masked
 
 

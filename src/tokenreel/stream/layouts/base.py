@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import NONE, Ints, starts_of
+from tokenreel.arrays import NONE, Bools, Ints, starts_of
 from tokenreel.errors import require
 from tokenreel.store.array import TokenArray
 from tokenreel.store.indexes.file import Deriver, Index
@@ -75,6 +75,15 @@ class Layout(abc.ABC):
         # A document has a piece for each width of it, and then the rest.
         pieces = max(array.documents, array.documents / 2 + array.tokens / self._settings.width)
         return pieces / max(self.rows, 1)
+
+    @property
+    def whole_tokens(self) -> int:
+        """A document of up to this many tokens is whole in one row, wherever it lies."""
+        return 0 if self.full_rows or self._settings.crop else self._settings.width
+
+    def cuts(self, starts: Ints, stops: Ints) -> Bools:
+        """Whether each of the documents that lie there is not whole in one row."""
+        return stops - starts > self.whole_tokens
 
     @abc.abstractmethod
     def cut(self, first_shards: Ints, ids: Ints) -> Spans:

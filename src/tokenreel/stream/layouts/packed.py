@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenreel.arrays import Ints, ceil_div
+from tokenreel.arrays import Bools, Ints, ceil_div
 from tokenreel.store.array import TokenArray
 from tokenreel.stream.layouts.base import Layout, Spans
 from tokenreel.stream.settings import Settings
@@ -21,6 +21,10 @@ class Packed(Layout):
     def cut(self, first_shards: Ints, ids: Ints) -> Spans:
         starts = self._array.token_starts[first_shards] + ids * self._settings.seq_len
         return Spans(np.ones_like(ids), starts, np.full_like(ids, self._settings.width))
+
+    def cuts(self, starts: Ints, stops: Ints) -> Bools:
+        cut: Bools = stops - starts + starts % self._settings.seq_len > self._settings.width
+        return cut
 
     def rows_with(self, document: int) -> Ints:
         [start], [stop] = self._array.document_spans(np.array([document]))

@@ -11,14 +11,16 @@ _ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.a
 
 COUNT_TARGETS = "count_targets"  # a server answers CountTargets
 LOCATE_MANY = "locate_many"  # its LocateDocument takes `wanted`
-FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY])  # all that this release has
+MASKS = "masks"  # a source has loss masks
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY, MASKS])  # all of this release
 
 
 def needed_by(run: Settings | Plan) -> frozenset[str]:
     """The features without which this run's batches would be different."""
-    settings = run if isinstance(run, Settings) else run.settings
+    if isinstance(run, Plan):
+        return needed_by(run.settings) | ({MASKS} if run.masked else set())
     return frozenset(
-        name for name in _ADDED_SETTINGS if getattr(settings, name) != DECLARED[name].default
+        name for name in _ADDED_SETTINGS if getattr(run, name) != DECLARED[name].default
     )
 
 

@@ -47,6 +47,7 @@ def first_pin(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pin:
             f"source {pin.source!r} is still being added to {snapshot.root.name!r}. Wait for it "
             "with follow=True, or pin the part that is there with allow_unfinished=True."
         )
+    pin = replace(pin, masked=pin.source in snapshot.header.masked)
     if settings.follow:
         return replace(pin, digest=table.digest(0), build=build.id)
     return _as_built(snapshot, build, pin, settings).pin
@@ -65,6 +66,11 @@ def check_pinned(snapshot: Snapshot, pin: Pin, split: str) -> None:
         raise _changed(snapshot, pin, f"it is now {now}")
     if pin.growing:
         followed_build(snapshot, pin)
+    if pin.source in snapshot.header.masked and not pin.masked:  # release 0.1 drops the flag
+        raise MismatchError(
+            f"source {pin.source!r} has loss masks, which the client's release of tokenreel would "
+            "ignore, so upgrade the client."
+        )
 
 
 def find_pinned(snapshot: Snapshot, pin: Pin, settings: Settings) -> Pinned:

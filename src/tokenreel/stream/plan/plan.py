@@ -49,6 +49,7 @@ class Pin(Value, frozen=True, kw_only=True):
     tokens: Count = 0
     rows: Count = 0
     build: str = ""  # the build being followed, which may add more; empty once the size is final
+    masked: bool = False  # it has loss masks
 
     @classmethod
     def naming(cls, name: str, reference: SourceRef) -> "Pin":
@@ -120,6 +121,11 @@ class Plan(Value, frozen=True, dict=True):
     def growing(self) -> bool:
         """It follows a build, which had not finished when the pins were made."""
         return any(pin.growing for pin in self.pins)
+
+    @functools.cached_property
+    def masked(self) -> bool:
+        """Some source has loss masks."""
+        return any(pin.masked for pin in self.pins)
 
     @functools.cached_property
     def key(self) -> str:

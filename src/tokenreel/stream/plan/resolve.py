@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenreel.arrays import ceil_div
-from tokenreel.errors import MismatchError, NotFoundError, UsageError, require
+from tokenreel.errors import NotFoundError, UsageError, require
 from tokenreel.order.epochs import Epochs
 from tokenreel.order.mixture import MAX_POSITION, integer_weights
 from tokenreel.order.timeline import Timeline
@@ -20,6 +20,7 @@ from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
 from tokenreel.stream.plan.plan import Phase, Pin, Plan
 from tokenreel.stream.plan.sources import SourceRef, named_sources, spelled_sources
+from tokenreel.stream.plan.vocabularies import check_same_vocabulary
 from tokenreel.stream.settings import MAX_WEIGHTS, Settings, scheduled_weights
 from tokenreel.wording import suggest
 
@@ -60,7 +61,7 @@ def choose(catalog: Catalog, dataset: str, settings: Settings) -> Chosen:
     for pin in unpinned:
         if pin.dataset not in snapshots:
             snapshots[pin.dataset] = catalog.open(pin.dataset)
-            check_same_tokenizer(main, snapshots[pin.dataset])
+            check_same_vocabulary(main, snapshots[pin.dataset])
     require(
         len(unpinned) * (len(settings.schedule) + 1) <= MAX_WEIGHTS,
         f"sources times phases can be at most {MAX_WEIGHTS:,}. Use fewer.",
@@ -98,20 +99,6 @@ def by_size(sizes: list[int], temperature: float) -> tuple[int, ...]:
     largest = max(sizes)
     shares = (exact.power(exact.divide(size, largest), power) for size in sizes)
     return integer_weights([max(round(exact.multiply(share, 10**12)), 1) for share in shares])
-
-
-def check_same_tokenizer(main: Snapshot, other: Snapshot) -> None:
-    def described(snapshot: Snapshot) -> str:
-        info = snapshot.info
-        return f"sha256 {info.tokenizer_sha256[:16]}, EOS {info.eos_id}, BOS {info.bos_id}"
-
-    if described(main) != described(other):
-        raise MismatchError(
-            f"datasets {main.root.name!r} ({main.info.tokenizer}: {described(main)}) and "
-            f"{other.root.name!r} ({other.info.tokenizer}: {described(other)}) were tokenized "
-            "differently, so their ids cannot be mixed. "
-            "Build or import them with the same tokenizer, EOS and BOS."
-        )
 
 
 def _is_ordinary_training(settings: Settings) -> bool:

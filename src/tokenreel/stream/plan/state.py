@@ -41,6 +41,8 @@ class SavedPlan(NamedTuple):
     def of(cls, plan: Plan) -> "SavedPlan":
         small = with_list_hashed(plan)
         fields = plain(small) | {"settings": stated(small.settings)}
+        for pin in fields["pins"]:
+            pin["masked"] = pin["masked"] or None  # left out, so that 0.1 can read the state
         text = msgspec.json.encode(_without_nulls(fields), order="sorted").decode()
         return cls(_format_for(plan), text)
 
@@ -69,6 +71,8 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
 
 def basis_for(settings: Settings, saved: Plan | None) -> Settings | Plan:
     """What to start a run from: its saved plan, unless the settings must be resolved afresh."""
+    if saved:
+        settings = _with_leave_given(settings, saved.settings)
     if saved and settings.pad_id is not None:
         free = {name: getattr(settings, name) for name in resumed_as(Resume.FREE)}
         if replace(saved.settings, **free) == settings:
@@ -80,7 +84,7 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
     saved, cursor = read_state(state)
     was = saved.settings
-    now = current.settings
+    now = _with_leave_given(current.settings, was)
     if now.global_batch_size in {phase.global_batch_size for phase in saved.phases}:
         now = replace(now, global_batch_size=was.global_batch_size)  # the run has come to it
     for name in resumed_as(Resume.SAME):
@@ -92,6 +96,11 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     if (saved.names, saved.phases) != (current.names, current.phases):
         _check_mixing(saved, current)
     return Plan(now, _moved_pins(saved, current), saved.phases, current.row_ids_sha256), cursor
+
+
+def _with_leave_given(now: Settings, was: Settings) -> Settings:
+    """A run that was amended to cut conversations still resumes with its original arguments."""
+    return replace(now, cut_conversations=now.cut_conversations or was.cut_conversations)
 
 
 def _format_for(plan: Plan) -> int:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import NONE, Ints, starts_of
+from tokenreel.arrays import NO_STRETCHES, NONE, Ints, starts_of
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan.plan import Pin
 
 ROW_BYTES = 64  # what a row's other columns count as, beside its tokens
-NO_STRETCHES: Ints = np.empty((0, 2), np.int64)
 
 
 class StepColumns(NamedTuple):
@@ -51,7 +50,8 @@ class TokenColumns(NamedTuple):
     ids: NDArray[Any]  # (tokens,) as narrow as they are stored; empty until they are read
     breaks: Ints  # (segments,) with `document_mask`: the tokens that start a row or a document
     quarantined: Ints  # (stretches, 2): start, stop. Their ids are zero.
-    untrained: Ints  # (stretches, 2) tokens that are inputs as usual, but not targets
+    untrained: Ints  # (stretches, 2) what stored masks leave out: inputs as usual, but not targets
+    repetitive: Ints  # (stretches, 2) likewise, the rows that `mask_repeats` leaves out
     loss_gaps: Ints  # (gaps, 2): start, stop
 
     @classmethod
@@ -61,17 +61,19 @@ class TokenColumns(NamedTuple):
         breaks: Ints = NONE,
         quarantined: Ints = NO_STRETCHES,
         untrained: Ints = NO_STRETCHES,
+        repetitive: Ints = NO_STRETCHES,
     ) -> "TokenColumns":
         """With the loss mask that the marks add up to."""
         firsts = breaks[:, None] + np.arange(2)
-        return cls(ids, breaks, quarantined, untrained, _union(firsts, quarantined, untrained))
+        marks = quarantined, untrained, repetitive
+        return cls(ids, breaks, *marks, _union(firsts, *marks))
 
     def part(self, start: int, stop: int) -> "TokenColumns":
         """Those of some whole rows, counted from `start`."""
         breaks = self.breaks
         if len(breaks):
             breaks = breaks[slice(*breaks.searchsorted([start, stop]))] - start
-        marks = self.quarantined, self.untrained, self.loss_gaps
+        marks = self.quarantined, self.untrained, self.repetitive, self.loss_gaps
         inside = (stretches_in(stretches, start, stop) for stretches in marks)
         return TokenColumns(self.ids[start:stop], breaks, *inside)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import Ints, starts_of
+from tokenreel.arrays import NO_STRETCHES, Ints, starts_of
 from tokenreel.stream.layouts import LAYOUTS
-from tokenreel.stream.read.block import NO_STRETCHES, RowBlock
+from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.settings import Settings
 
 _FILLER_INPUTS = 2  # a row with nothing to attend to would give NaN

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenreel.arrays import NONE, Ints, starts_of
+from tokenreel.arrays import NO_STRETCHES, NONE, Ints, between, starts_of
 from tokenreel.store.array import Pieces
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.read.block import (
-    NO_STRETCHES,
     RowBlock,
     RowColumns,
     StepColumns,
@@ -34,8 +33,8 @@ def filled(block: RowBlock, ids: NDArray[Any], settings: Settings) -> RowBlock:
     tokens = block.tokens._replace(ids=ids)
     if settings.mask_repeats:
         lengths = block.rows.lengths
-        untrained = _between(starts_of(lengths))[repetitive_rows(ids, lengths)]
-        tokens = TokenColumns.marked(ids, tokens.breaks, tokens.quarantined, untrained)
+        rows = between(starts_of(lengths))[repetitive_rows(ids, lengths)]
+        tokens = TokenColumns.marked(ids, tokens.breaks, tokens.quarantined, tokens.untrained, rows)
     fill(ids, tokens.quarantined, 0)
     return block._replace(tokens=tokens)
 
@@ -47,19 +46,24 @@ def pieces_of(bound: BoundPlan, selection: Selection) -> tuple[Pieces, NDArray[n
 
 
 def _marks(bound: BoundPlan, selection: Selection) -> TokenColumns:
+    spans = selection.rows.spans
+    breaks, quarantined, untrained = NONE, NO_STRETCHES, NO_STRETCHES
     if bound.settings.document_mask:
         pieces, held = pieces_of(bound, selection)
-        return TokenColumns.marked(NONE, pieces.edges[:-1], _between(pieces.edges)[held])
-    if bound.quarantine:
-        return TokenColumns.marked(quarantined=_quarantined(bound, selection))
-    return TokenColumns.marked()
+        breaks = pieces.edges[:-1]
+        quarantined = between(pieces.edges)[held]
+    elif bound.quarantine:
+        quarantined = _quarantined(bound, selection)
+    if bound.plan.masked:
+        untrained = bound.array.untrained(spans.starts, spans.lengths)
+    return TokenColumns.marked(NONE, breaks, quarantined, untrained)
 
 
 def _quarantined(bound: BoundPlan, selection: Selection) -> Ints:
     """Documents are looked up only in the shards that have a quarantined one."""
     _, starts, lengths, documents, _ = selection.rows.spans
     edges = starts_of(lengths)
-    stretches = _between(edges)
+    stretches = between(edges)
     if not len(documents):
         near = bound.quarantine.has_any(*bound.array.documents_near(starts, lengths))
         if not near.any():
@@ -68,7 +72,7 @@ def _quarantined(bound: BoundPlan, selection: Selection) -> Ints:
         near_starts = starts_of(lengths[near])[:-1]
         span = near_starts.searchsorted(piece_edges[:-1], "right") - 1
         passed_over = (edges[:-1][near] - near_starts)[span]
-        stretches = _between(piece_edges) + passed_over[:, None]
+        stretches = between(piece_edges) + passed_over[:, None]
     return stretches[_held(bound, selection, documents, stretches[:, 0])]
 
 
@@ -79,11 +83,6 @@ def _held(
     step_starts = starts_of(selection.rows.spans.row_lengths)[starts_of(selection.step_rows)]
     steps = selection.steps.start + step_starts.searchsorted(places, "right") - 1
     return bound.quarantine.holds(documents, steps)
-
-
-def _between(edges: Ints) -> Ints:
-    """The stretch from each edge to the next."""
-    return np.stack([edges[:-1], edges[1:]], axis=1)
 
 
 def _row_columns(bound: BoundPlan, rows: Rows) -> RowColumns:

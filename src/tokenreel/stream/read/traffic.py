@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenreel.arrays import ceil_div
 from tokenreel.store.checksums import BLOCK, checksums_size
+from tokenreel.store.masks import mask_size
 from tokenreel.store.remote.cache import PIECE, Cache
 from tokenreel.store.shard import END
 from tokenreel.stream.bound import BoundPlan
@@ -72,11 +73,13 @@ def _by_range(bound: BoundPlan, cache: Cache, rows: float) -> Traffic:
     lookups = spans if bound.settings.document_mask and bound.layout.full_rows else 0
     if array.stored is not array:
         lookups = 2 * rows  # a view's ends, and its picks
+    masked = sum(source.array.tokens for source in bound.sources if source.pin.masked)
     requests = spans
     fetched = rows * _row_bytes(bound) + spans * BLOCK  # a span's first and last blocks come whole
     for whole, reads, each in (
         (array.documents * END.itemsize, lookups, 2 * BLOCK),
         (checksums_size(array.tokens * array.dtype.itemsize), spans, 0),
+        (mask_size(masked), spans * masked / max(array.tokens, 1), BLOCK),
     ):
         if cache.keeps_all(whole):
             files = min(reads, len(array.shards))

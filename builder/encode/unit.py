@@ -8,24 +8,27 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec.structs import replace
 
+from tokenreel.builder.encode.encoded import Document, Encoded, Tokens
+from tokenreel.builder.encode.specials import Specials
+from tokenreel.builder.encode.text import TextEncoder
 from tokenreel.builder.fields import FirstSeen, write_shard_fields
-from tokenreel.builder.fim import Framer, Tokens
-from tokenreel.builder.inputs.records import Blank, Broken, Record
+from tokenreel.builder.inputs.examples import Example
+from tokenreel.builder.inputs.records import Blank, Broken, Content, Record, size_of
 from tokenreel.builder.receipts import Fingerprint, hash_texts
-from tokenreel.builder.recipe import SourceRecipe
+from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.builder.units import Piece
 from tokenreel.errors import InputError, Outage, TokenreelError
+from tokenreel.memo import Memo
 from tokenreel.store.files import read_checked
-from tokenreel.store.manifest import SPLITS, File, Shard, Split, TokenizerInfo
+from tokenreel.store.manifest import SPLITS, Masking, Shard, Split, TokenizerInfo
 from tokenreel.store.remote.bucket import Bucket
 from tokenreel.store.remote.places import Folder, checked_blocks
 from tokenreel.store.shard import DTYPES, ShardWriter, dtype_for
-from tokenreel.store.tokenizer import Tokenizer, load_tokenizer
 from tokenreel.store.writer import shard_folder, unit_stem
 
 log = logging.getLogger("tokenreel")
@@ -44,6 +47,7 @@ class Task(NamedTuple):
     source: SourceRecipe
     feed: Split
     tokenizer: TokenizerInfo
+    masking: Masking | None
     seed: int
     validation: float
     test: float
@@ -81,7 +85,7 @@ def encode_unit(task: Task) -> Outcome:
 
 
 def _encode_and_upload(task: Task) -> Outcome:
-    outcome = _Encoder(task).run()
+    outcome = _Unit(task).run()
     if task.bucket:
         bucket = Bucket(task.bucket, reached=True)
         for file in (file for shard in outcome.shards.values() for file in shard.files.values()):
@@ -90,27 +94,45 @@ def _encode_and_upload(task: Task) -> Outcome:
     return outcome
 
 
-@functools.lru_cache(maxsize=1)
-def _tokenizer(dataset: Path | str, file: File) -> Tokenizer:
-    if isinstance(dataset, Path):
-        return load_tokenizer(read_checked(dataset, file))
-    return load_tokenizer(b"".join(checked_blocks(Bucket(dataset, reached=True), file)))
+class Encoder(Protocol):
+    """Makes documents from the content of a source's records."""
+
+    before: tuple[Tokens, ...]  # put around each one as it is written, which saves a copy
+    after: tuple[Tokens, ...]
+
+    def encode(self, contents: Sequence[Any], keys: Sequence[bytes], /) -> list[Encoded]: ...
 
 
-class _Encoder:
+_SPECIALS: Memo[Specials] = Memo(0)  # the latest
+
+
+def _encoder(task: Task) -> Encoder:
+    info = task.tokenizer
+
+    def load() -> Specials:
+        assert info.file
+        if not task.bucket:
+            return Specials(read_checked(task.root, info.file), info)
+        blocks = checked_blocks(Bucket(task.bucket, reached=True), info.file)
+        return Specials(b"".join(blocks), info)
+
+    specials = _SPECIALS.get(info.sha256, load, lambda _: 1)
+    if not task.source.has_examples:
+        return TextEncoder(task.source, specials, info)
+    from tokenreel.builder.encode.examples import ExampleEncoder  # Jinja is slow to import
+
+    template = task.masking.chat_template if task.masking else None
+    return ExampleEncoder(task.source, specials, info, template)
+
+
+class _Unit:
     """Works a batch at a time, column by column: per-record Python rivals the tokenizer's cost."""
 
     def __init__(self, task: Task) -> None:
-        self._task, info = task, task.tokenizer
-        assert info.file
-        self._tokenizer = _tokenizer(task.bucket or task.root, info.file)
-        self._dtype = dtype_for(info.vocab_size)
-        self._bos, self._eos = (
-            () if token is None else (np.array([token]),) for token in (info.bos_id, info.eos_id)
-        )
-        self._wrapping = len(self._bos) + len(self._eos)
-        fim = task.source.fim
-        self._framer = fim and Framer(fim, self._tokenizer, info.special_ids, self._wrapping)
+        self._task = task
+        self._encoder = _encoder(task)
+        self._dtype = dtype_for(task.tokenizer.vocab_size)
+        self._wrapping = len(self._encoder.before) + len(self._encoder.after)
         self._room = {split: task.limits.get(split, math.inf) for split in SPLITS}
         self._writers: dict[Split, ShardWriter] = {}
         self._fields = task.source.named_fields
@@ -151,7 +173,7 @@ class _Encoder:
                     owners.append(owner)
                     records.append(record)
                     text = record[1]
-                    size += 64 + len(text) if isinstance(text, str) else 64
+                    size += 64 + size_of(text)
                     if size >= _BATCH_SIZE or type(text) is Broken:
                         yield owners, records
                         owners, records, size = [], [], 0
@@ -163,35 +185,37 @@ class _Encoder:
         """Write or count each record until the budget is met. Gives how many, or a fatal fault."""
         splits, room, wrapping = self._splits(keys), self._room, self._wrapping
         names = [piece.input.name for piece in self._task.pieces[: max(owners, default=0) + 1]]
-        framed = self._frames(records, keys, splits, names[owners[0]]) if records else {}
-        documents: dict[Split, list[tuple[Tokens, str, int, str | None]]] = {s: [] for s in SPLITS}
-        fates, transformed = [], 0
-        for index, (number, text, name, values) in enumerate(records):
+        encoded = self._encoded(records, keys, splits, names[owners[0]]) if records else {}
+        documents: dict[Split, list[tuple[Document, str, int, str | None]]] = {
+            s: [] for s in SPLITS
+        }
+        fates: list[str] = []
+        remarks: list[str] = []
+        for index, (number, content, name, values) in enumerate(records):
             if room["train"] <= 0:
                 break
             split = splits[index]
-            if room[split] > 0 and (frames := framed.get(index)):
+            made = encoded[index] if room[split] > 0 and index in encoded else _unused(content)
+            if isinstance(made, list):
                 fates.append("written")
-                for tokens, rearranged in frames:
-                    documents[split].append((tokens, names[owners[index]], number, name))
+                for document in made:
+                    documents[split].append((document, names[owners[index]], number, name))
                     if self._fields:
                         row = values or [None] * len(self._fields)
                         self._values[split].append((row, names[owners[index]], number))
-                    room[split] -= len(tokens) + wrapping
-                    transformed += rearranged
-            elif isinstance(text, Broken):
-                fault = Fault(owners[index], number, text)
-                if text.fatal or not self._task.skip_broken:
+                    room[split] -= len(document.tokens) + wrapping
+                    remarks += document.remarks
+            elif isinstance(made, Broken):
+                fault = Fault(owners[index], number, made)
+                if made.fatal or not self._task.skip_broken:
                     return fault
                 self._skipped.append(fault)
                 fates.append("broken")
             else:
-                fates.append(_why_skipped(text, past_cap=room[split] <= 0))
+                fates.append(made)
 
-        counts = Counter(fates)
-        blank, written = counts.pop("blank", 0), sum(map(len, documents.values()))
-        self._counts.update(counts, records=len(fates) - blank, fim=transformed)
-        self._counts["extra_chunks"] += written - counts["written"]
+        counts = Counter(fates + remarks)
+        self._counts.update(counts, records=len(fates) - counts.pop("blank", 0))
         for split, chosen in documents.items():
             if chosen:
                 self._write(split, *zip(*chosen, strict=True))
@@ -205,21 +229,19 @@ class _Encoder:
         draws = (int.from_bytes(key[:8]) for key in keys)
         return ["train" if x >= held_out else "test" if x < test else "validation" for x in draws]
 
-    def _frames(
+    def _encoded(
         self, records: list[Record], keys: list[bytes], splits: list[Split], input_name: str
-    ) -> dict[int, list[tuple[Tokens, bool]]]:
-        """By index, the documents that each record would become: one, unless it is chunked."""
-        texts = {
-            index: text
-            for index, (_, text, _, _) in enumerate(records)
-            if isinstance(text, str) and text and not text.isspace()
+    ) -> dict[int, Encoded]:
+        """By index, what becomes of each record that has content, if its split has room."""
+        contents = {
+            index: content
+            for index, (_, content, _, _) in enumerate(records)
+            if _has_content(content)
             if self._room[splits[index]] > 0
         }
         try:
-            if self._framer:
-                return {i: self._framer.frames(text, keys[i]) for i, text in texts.items()}
-            encoded = zip(texts, self._tokenizer.encode(list(texts.values())), strict=True)
-            return {index: [(tokens, False)] for index, tokens in encoded if len(tokens)}
+            encoded = self._encoder.encode(list(contents.values()), [keys[i] for i in contents])
+            return dict(zip(contents, encoded, strict=True))
         except (TokenreelError, MemoryError):
             raise
         except Exception as error:  # the library raises bare Exception
@@ -227,16 +249,22 @@ class _Encoder:
                 f"the tokenizer failed on a text in or after {input_name}: {error}"
             ) from None
 
-    def _write(self, split: Split, documents: Sequence[Tokens], *origins: Sequence[Any]) -> None:
+    def _write(self, split: Split, documents: Sequence[Document], *origins: Sequence[Any]) -> None:
+        task = self._task
         if split not in self._writers:
-            stem = unit_stem(split, self._task.number)
-            self._writers[split] = ShardWriter(self._task.folder, stem, self._dtype)
-        parts = [part for tokens in documents for part in (*self._bos, tokens, *self._eos)]
+            stem = unit_stem(split, task.number)
+            self._writers[split] = ShardWriter(task.folder, stem, self._dtype, bool(task.masking))
+        before, after = self._encoder.before, self._encoder.after
+        parts = [part for document in documents for part in (*before, document.tokens, *after)]
         self._writers[split].add(
             np.concatenate(parts, dtype=DTYPES[self._dtype], casting="unsafe"),
-            [len(tokens) + self._wrapping for tokens in documents],
+            [len(document.tokens) + self._wrapping for document in documents],
             *origins,
         )
+        if masks := [document.trained for document in documents if document.trained is not None]:
+            trained = np.concatenate(masks)
+            self._writers[split].add_mask(trained)
+            self._counts["trained_tokens"] += int(np.count_nonzero(trained))
 
     def _begin(self, pieces: int) -> list[Fingerprint]:
         self._fingerprints += [Fingerprint() for _ in range(len(self._fingerprints), pieces)]
@@ -257,9 +285,16 @@ class _Encoder:
         return Outcome(shards, counts, readings, complete, self._skipped, None, sorted(firsts))
 
 
-def _why_skipped(text: str | Blank | None, past_cap: bool) -> str:
-    if not isinstance(text, str):
-        return "null" if text is None else "blank"
-    if not text or text.isspace():
-        return "empty"
-    return "past_cap" if past_cap else "no_tokens"
+def _has_content(content: Content) -> bool:
+    if isinstance(content, str):
+        return bool(content) and not content.isspace()
+    return isinstance(content, Example)
+
+
+def _unused(content: Content) -> Broken | str:
+    """The fault or the count of a record that is not encoded."""
+    if isinstance(content, Broken):
+        return content
+    if content is None or content is Blank.LINE:
+        return "null" if content is None else "blank"
+    return "past_cap" if _has_content(content) else "empty"

@@ -5,17 +5,14 @@ SPM   <prefix> <suffix> suffix <middle> prefix middle
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from tokenreel.builder.recipe import Fim
+from tokenreel.builder.encode.encoded import Tokens
+from tokenreel.builder.source_recipe import Fim
 from tokenreel.errors import UsageError
 from tokenreel.store.tokenizer import Tokenizer
-
-Tokens = NDArray[Any]
 
 
 class Framer:

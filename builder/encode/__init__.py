@@ -1,0 +1,1 @@
+"""Turns records into tokens, and tokens into shards."""
