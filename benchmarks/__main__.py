@@ -9,6 +9,7 @@ import tokenreel
 from benchmarks import (
     bucket,
     building,
+    chat,
     cold,
     curating,
     faults,
@@ -32,6 +33,7 @@ _OWN_CORPUS = Path("data/benchmark-corpus")
 _SECTIONS = {
     "building": building.bench_building,
     "formats": formats.bench_formats,
+    "chat": chat.bench_chat,
     "row": reading.bench_row,
     "reading": reading.bench_reading,
     "options": reading.bench_options,

@@ -35,6 +35,25 @@ def datatrove(tokenizer, out, inputs):
     ).run()
 
 
+def chat_map(tokenizer, out, inputs):
+    """A process for each core. It makes no masks, and saves its first ids to compare with."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    import datasets
+    import numpy as np
+    import transformers
+
+    # AutoTokenizer would leave out this tokenizer.json's rule for digits, and give other ids.
+    loaded = transformers.PreTrainedTokenizerFast.from_pretrained(Path(tokenizer).parent)
+    chats = datasets.load_dataset("json", data_files=inputs, split="train", cache_dir=str(out))
+    mapped = chats.map(
+        lambda batch: {"ids": loaded.apply_chat_template(batch["messages"])["input_ids"]},
+        batched=True,
+        num_proc=os.cpu_count(),
+        remove_columns=chats.column_names,
+    )
+    np.save(out / "first.npy", np.concatenate(mapped[:5000]["ids"]))
+
+
 if __name__ == "__main__":
     name, tokenizer, out, *inputs = sys.argv[1:]
     Path(out).mkdir()

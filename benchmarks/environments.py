@@ -12,6 +12,7 @@ _REQUIREMENTS = {
     "litdata": [_TORCH, "litdata==0.2.76"],
     "grain": [_TORCH, "grain==0.2.19"],
     "datasets": [_TORCH, "datasets==5.2.0"],
+    "transformers": ["datasets==5.2.0", "transformers==5.27.1", "jinja2"],
     "fuse": ["fusepy==3.0.1"],
     "gigatoken": ["gigatoken==0.10.0", "numpy"],
     "datatrove": ["datatrove==0.10.1", "tokenizers<0.24", "transformers", "orjson", "regex"],

@@ -158,6 +158,8 @@ class DataService:
         def reply() -> pb.ResolvePlanResponse:
             plan, data = named or self._plans.of(request)
             bound = self._plans.binder.bind(request.dataset, plan)
+            if not request.HasField("settings"):
+                bound.check_conversations()
             reply = pb.ResolvePlanResponse(warning=warning(bound))
             if reply.warning:
                 _log_once(request.dataset, reply.warning)

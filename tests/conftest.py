@@ -54,15 +54,26 @@ def server(root):
         yield service.address
 
 
-@pytest.fixture(scope="session")
-def gpt2():
+def _on_the_hub(model):
     import huggingface_hub
 
     try:
-        huggingface_hub.hf_hub_download("openai-community/gpt2", "tokenizer.json")
+        huggingface_hub.hf_hub_download(model, "tokenizer.json")
     except OSError:
-        pytest.skip("the Hugging Face Hub cannot be reached, and GPT-2's tokenizer is not cached")
-    return "openai-community/gpt2"
+        pytest.skip(
+            f"the Hugging Face Hub cannot be reached, and {model}'s tokenizer is not cached"
+        )
+    return model
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return _on_the_hub("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return _on_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session", params=["moto", pytest.param("seaweedfs", marks=pytest.mark.s3)])

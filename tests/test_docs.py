@@ -29,7 +29,7 @@ from tests.support import (
 )
 from tokenreel import cli
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.source_recipe import Fim, SourceRecipe
+from tokenreel.builder.source_recipe import Chat, Fim, SourceRecipe
 
 PAGES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")]
 
@@ -98,6 +98,8 @@ def test_every_key_of_a_recipe_is_documented():
     text = (PROJECT / "docs/recipes.md").read_text()
     keys = itertools.chain(*(value.__struct_fields__ for value in (Recipe, SourceRecipe, Fim)))
     assert [key for key in keys if f"`{key}`" not in text] == []
+    text = (PROJECT / "docs/chat.md").read_text()
+    assert [key for key in Chat.__struct_fields__ if f"`{key}`" not in text] == []
 
 
 def test_links_lead_somewhere():
@@ -200,6 +202,19 @@ def test_the_ablation_and_the_decontamination(tmp_path, monkeypatch, capsys):
     assert "most moons?<|endoftext|>\ndata/long is selected" in capsys.readouterr().out
 
 
+def test_the_chat_page(smollm2, tmp_path, monkeypatch, capsys):
+    page = (PROJECT / "docs/chat.md").read_text()
+    said = shell(commands("docs/chat.md"), tmp_path)
+    assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in said
+    monkeypatch.chdir(tmp_path)
+    exec(snippets("docs/chat.md")[0], {"tokenreel": tokenreel})
+    assert capsys.readouterr().out == "6\n"
+
+    write_jsonl(tmp_path / "web/a.jsonl", make_texts(50))
+    (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    assert tokenreel.build(recipe="recipe.yaml", out="data/mix").info.masked == ("chat",)
+
+
 def test_the_commands_for_other_files_and_buckets(s3, mix, tmp_path):
     run("export", mix, "--format=megatron", "--source=prose", "--out", tmp_path / "megatron")
     for path in (tmp_path / "megatron").glob("prose-train.*"):
@@ -246,7 +261,7 @@ def test_the_commands_for_building_and_planning(tmp_path, gpt2):
 
     shutil.rmtree(tmp_path / "data")
     build_line, *others = re.findall(
-        r"^tokenreel (?!serve).*\n", commands("README.md"), re.MULTILINE
+        r"^tokenreel (?!serve|.*--chat).*\n", commands("README.md"), re.MULTILINE
     )
     shell(build_line, tmp_path)
     (tmp_path / "runs/a").mkdir(parents=True)

@@ -41,4 +41,7 @@ def first_plan(backend: Backend, asked: Settings, saved: Plan | None, timeout: f
     wait_for_dataset(basis, backend.exists, timeout)
     if saved:
         return resolve_again(basis, backend.resolve, backend.beside)
-    return backend.resolve(basis)
+    plan = backend.resolve(basis)
+    if plan.masked:
+        backend.resolve(plan)  # refuses one that would cut conversations
+    return plan

@@ -128,6 +128,8 @@ def _prompt_after(index: int, finished: Rendering, prompted: Rendering) -> str:
         start, stop = prompted.turns[index][-1]
         if prompted.text.startswith(own, start):
             return prompted.text[start + len(own) :]
+        if prompted.text[start:] == own.removesuffix("</think>") + "<think>":
+            return ""  # the prompt is in the asker's turn, and closes reasoning that is left out
         last_piece = _PIECES.findall(own.rstrip()[-100:])[-1]
         if prompted.text[start:stop].rstrip().endswith(last_piece):  # a last turn may hold more
             return prompted.text[stop:]

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import tokenreel
+from tests.chat.support import build_chats, make_chats
 from tests.compat import drive
 from tests.compat.installed import RELEASE_0_1, environment_of, in_history
 from tests.support import Process, Service, content, faulty, make_texts, run, write_jsonl
@@ -250,3 +251,13 @@ def test_an_old_server_is_not_asked_for_many_ids(servers):
     assert loader.locate(input="code.jsonl")
     with pytest.raises(tokenreel.MismatchError, match=UPGRADE.format("locate_many", side="server")):
         loader.locate(id=["a", "b"])
+
+
+def test_0_1_refuses_masks_as_a_reader_and_as_a_client(read, datasets, tmp_path):
+    build_chats(tmp_path, make_chats(40))
+    shutil.copytree(tmp_path / "chat", datasets / "chat")
+    options = {"layout": "bestfit", "seq_len": 128}
+    assert "batches" in read("new", "new", "chat", **options)
+    for server in (None, "old"):
+        assert "format version 2" in read("old", server, "chat", **options)["error"]
+    assert "upgrade the client" in read("old", "new", "chat", **options)["error"]

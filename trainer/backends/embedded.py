@@ -61,7 +61,9 @@ class Embedded:
 
     def resolve(self, basis: Settings | Plan) -> Plan:
         if isinstance(basis, Plan):
-            return self._bound(basis).plan
+            bound = self._bound(basis)
+            self._patiently(bound.check_conversations)
+            return bound.plan
         return self._patiently(lambda: resolve(self._catalog, self.dataset, basis))
 
     def stream(

@@ -83,6 +83,7 @@ def amend(bound: BoundPlan, change: Amendment) -> Amended:
             plan, phase = _remixed(bound, change, phase)
         plan = _with_phase(plan, replace(phase, global_batch_size=size))
         bound = Binder(bound.catalog).bind(bound.homes[""], plan)
+        bound.check_conversations()
         _check_outcome(bound.ordering, step, change.remixes)
         firsts.append(step)
     if change.skip:

@@ -1,19 +1,20 @@
 """A plan, checked against its data. Every stream and question with that plan shares the result."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tokenreel.arrays import Ints, starts_of
-from tokenreel.errors import NotFoundError, TokenreelError
+from tokenreel.errors import NotFoundError, TokenreelError, require
 from tokenreel.memo import Memo
 from tokenreel.store.array import TokenArray, concatenate
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.layouts.base import Layout
-from tokenreel.stream.plan.conversations import check_whole
+from tokenreel.stream.plan.conversations import cuts_in
 from tokenreel.stream.plan.homes import find_homes
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
@@ -71,6 +72,18 @@ class BoundPlan:
         for pin in () if pins == self.plan.pins else pins:
             check_pinned(self.snapshots[pin.dataset], pin, self.settings.split)
 
+    def check_conversations(self) -> None:
+        """Refuse a run that would cut any. This is no part of binding, since a resumed run also
+        binds the settings that it is given, which may by now take in sources that it does not read.
+        """
+        require(not self._cuts, self._cuts)
+
+    @functools.cached_property
+    def _cuts(self) -> str:
+        masked = (source for source in self.sources if source.pin.masked)
+        problems = (cuts_in(s, self.snapshots[s.pin.dataset], self.settings) for s in masked)
+        return next(filter(None, problems), "")
+
     def source_of(self, document: DocumentRef) -> int:
         """The index of a document's source, once it is known to exist."""
         names = self.plan.names
@@ -111,8 +124,6 @@ class Binder:
         for source in sources:
             if source.pin.barren:
                 raise too_small(source.pin, settings)
-            if masking := snapshots[source.pin.dataset].header.masked.get(source.pin.source):
-                check_whole(source, masking, settings)
         if plan.growing:
             plan = replace(plan, pins=tuple(source.pin for source in sources))
         ordering = ordering_of(plan)

@@ -158,6 +158,7 @@ class Rows:
     def __init__(self, path: str, plan: Plan) -> None:
         self._path = path
         self._bound = Binder(Catalog()).bind(path, plan)
+        self._bound.check_conversations()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self._path, self._bound.plan)

@@ -81,6 +81,7 @@ def forecast(
         not bound.plan.growing,
         "the build is not finished, so its sizes are unknown. Ask when it is.",
     )
+    bound.check_conversations()
     settings = bound.settings
     ordering = bound.ordering
     timeline = ordering.timeline

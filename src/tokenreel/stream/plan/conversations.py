@@ -1,27 +1,29 @@
-"""Refuses a run that would cut a conversation, since its answer would then lack its question.
+"""Finds the conversations that a run would cut, whose answers would then lack their questions.
 
 A conversation is any document that has a loss mask.
 """
 
 import numpy as np
 
-from tokenreel.errors import UsageError, require
 from tokenreel.store.manifest import Masking
 from tokenreel.store.ranges.inflight import in_flight
+from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.plan.pins import Pinned
 from tokenreel.stream.settings import Settings
 
 
-def check_whole(source: Pinned, masking: Masking, settings: Settings) -> None:
+def cuts_in(source: Pinned, snapshot: Snapshot, settings: Settings) -> str:
+    """Why the run is refused, or nothing."""
     pin, array, layout = source
     room = layout.whole_tokens
-    if settings.cut_conversations or (masking.max_tokens or room + 1) <= room:
-        return
-    require(
-        not pin.growing,
-        f"source {pin.name!r} is still being built, so this run may come to cut its "
-        f"conversations. {_ways_out(room, settings)}",
-    )
+    longest = snapshot.header.masked.get(pin.source, Masking()).max_tokens
+    if settings.cut_conversations or (longest and longest <= room):
+        return ""
+    if pin.growing:
+        return (
+            f"source {pin.name!r} is still being built, so this run may come to cut its "
+            f"conversations. {_ways_out(room, settings)}"
+        )
 
     def count(shard: int) -> tuple[int, int]:
         edges = array.token_starts[shard] + np.append(0, array.shards[shard].read_ends())
@@ -31,13 +33,13 @@ def check_whole(source: Pinned, masking: Masking, settings: Settings) -> None:
         return len(lengths), int(lengths.max(initial=0))
 
     counts = in_flight(count, range(len(array.shards)))
-    if total := sum(cut for cut, _ in counts):
-        raise UsageError(
-            f"with layout={settings.layout!r} and seq_len={settings.seq_len}, this run would cut "
-            f"{total:,} of the {array.documents:,} conversations in source {pin.name!r}; the "
-            f"longest of them has {max(longest for _, longest in counts):,} tokens. "
-            + _ways_out(room, settings)
-        )
+    if not (total := sum(cut for cut, _ in counts)):
+        return ""
+    return (
+        f"with layout={settings.layout!r} and seq_len={settings.seq_len}, this run would cut "
+        f"{total:,} of the {array.documents:,} conversations in source {pin.name!r}; the longest "
+        f"of them has {max(most for _, most in counts):,} tokens. {_ways_out(room, settings)}"
+    )
 
 
 def _ways_out(room: int, settings: Settings) -> str:

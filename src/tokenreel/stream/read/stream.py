@@ -66,6 +66,7 @@ def stream(binder: Binder, request: Request, portions: Portions) -> Iterator[Row
     while True:  # once for each state of a growing dataset
         bound = binder.bind(dataset, plan)
         bound.check_has(pins)
+        bound.check_conversations()
         pins = bound.plan.pins
         steps = _ready_steps(bound, cursor, share, max_steps)
         blocks = read_steps(bound, cursor.seed, steps or range(0), share, portions)
