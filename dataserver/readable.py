@@ -26,7 +26,7 @@ def get_batch(plans: Plans, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
     snapshot = catalog.open(request.dataset)
     settings = messages.read_settings(request.settings)
     cursor, share = start_of(request, settings.seed)
-    step_cost = settings.global_batch_size * (settings.width + _ROW_COST)
+    step_cost = settings.global_batch_size * (settings.whole_seq_len + settings.shift + _ROW_COST)
     require(
         step_cost <= _MOST_TOKENS * share.world_size,
         f"GetBatch gives at most {_MOST_TOKENS:,} tokens. Ask for one rank's "

@@ -1,8 +1,11 @@
 """A slow reference for amended runs. It keeps queues and counters, where the real one has none."""
 
 import copy
+import itertools
 import math
 from fractions import Fraction
+
+from msgspec.structs import replace
 
 from tests.reference import MASK, cut_rows, derive, permute, root_key, shuffled, source_at
 from tokenreel.stream.settings import scheduled_weights
@@ -182,3 +185,55 @@ class Steered:
         for name in ("passes", "mixes", "sizes"):
             setattr(other, name, dict(getattr(self, name)))
         return other
+
+
+class InPieces:
+    """A run with `max_seq_len`: a `Steered` run of whole rows, each step of which is a group.
+
+    `changes` are a schedule's entries, without ramps. It looks at them before every group.
+    """
+
+    def __init__(self, data, settings, changes=()):
+        self.data, self.s, self.changes = data, settings, list(changes)
+        self.whole = Steered(data, replace(settings, seq_len=settings.max_seq_len, schedule=()))
+        self.seq_len, self.left = settings.seq_len, []
+        self.step = self.tokens = 0
+        self.epoch_of = []  # for each row so far, counting each piece as one
+
+    def next(self):
+        """As `Steered.next`."""
+        if not self.left:
+            self._apply_changes()
+            self._fill_group()
+        if not self.left:
+            return None
+        self.step += 1
+        self.tokens += len(self.left[0][2]) * self.seq_len
+        return self.left.pop(0)
+
+    def _apply_changes(self):
+        def is_due(change):
+            return change.step <= self.step if change.step else change.tokens <= self.tokens
+
+        while self.changes and is_due(self.changes[0]):
+            change = self.changes.pop(0)
+            self.whole.amend(self.data, change.weights, change.global_batch_size)
+            self.seq_len = change.seq_len or self.seq_len
+
+    def _fill_group(self):
+        if not (group := self.whole.next()):
+            return
+        epoch, offset, rows = group
+        pieces, before = self.s.max_seq_len // self.seq_len, len(self.epoch_of)
+        for place in range(offset, offset + len(rows)):  # with `carry`, an epoch may end among them
+            self.epoch_of += [epoch + place // self.whole.length] * pieces
+        for j in range(pieces):
+            first = before + j * len(rows)
+            epoch = self.epoch_of[first]
+            own = [(name, i * pieces + j, self._piece(row, j)) for name, i, row in rows]
+            self.left.append((epoch, first - self.epoch_of.index(epoch), own))
+
+    def _piece(self, segments, j):
+        tokens = [token for segment in segments for token in segment]
+        tokens = tokens[j * self.seq_len :][: self.seq_len + self.s.shift]
+        return [list(run) for _, run in itertools.groupby(tokens, lambda token: token.document)]

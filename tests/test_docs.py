@@ -202,6 +202,31 @@ def test_the_ablation_and_the_decontamination(tmp_path, monkeypatch, capsys):
     assert "most moons?<|endoftext|>\ndata/long is selected" in capsys.readouterr().out
 
 
+def test_a_model_from_start_to_finish(tmp_path):
+    page = (PROJECT / "docs/stages.md").read_text()
+    assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in shell(
+        commands("docs/stages.md"), tmp_path
+    )
+
+    def metrics(name):
+        lines = (tmp_path / "runs" / name / "metrics.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines))
+
+    for name in ("base", "fork"):
+        told = run("digest", "data/web", "--state", f"runs/{name}", cwd=tmp_path).stdout
+        assert told.strip() == metrics(name)[-1]["digest"]
+    assert [metrics(name)[0]["step"] for name in ("base", "fork", "chat")] == [0, 60, 0]
+    untrained = metrics("base")[0]["loss"]
+    assert max(metrics(name)[0]["loss"] for name in ("chat", "long")) < untrained - 0.3
+    kept = sorted(path.name for path in (tmp_path / "runs/base/checkpoints").iterdir())
+    assert kept == ["step-000060", "step-000080", "step-000100"]
+    for folder in ("fork", "base/checkpoints/step-000080"):
+        saved = torch.load(tmp_path / "runs" / folder / "checkpoint.pt")["loader"]
+        assert json.loads((tmp_path / "runs" / folder / "loader.json").read_text()) == saved
+    copy = "amend", "data/web", "--state", "runs/base/loader.json", "--seq-len", 64
+    assert "only a copy" in run(*copy, cwd=tmp_path, ok=False).stderr
+
+
 def test_the_chat_page(smollm2, tmp_path, monkeypatch, capsys):
     page = (PROJECT / "docs/chat.md").read_text()
     said = shell(commands("docs/chat.md"), tmp_path)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenreel.errors import UsageError, require
 from tokenreel.store.lists import as_wanted, read_list
 from tokenreel.store.origins import Wanted
-from tokenreel.stream.amend import Amendment
+from tokenreel.stream.amend.amendment import Amendment
 from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.locate import Location
 from tokenreel.stream.plan.plan import Steps

@@ -25,7 +25,7 @@ class Batches:
 
     def __init__(self, block: RowBlock, ordering: Ordering, pace: Pace, device: Device) -> None:
         steps, rows, tokens, pins = block
-        settings = self.settings = ordering.plan.settings
+        settings = self.settings = ordering.settings_at(steps.first)
         batch_size = ordering.timeline.batch_size(steps.first)
         self.steps = range(steps.first, steps.first + len(steps.rows))
         self.cursors = steps.cursors  # (steps + 1,)

@@ -28,6 +28,7 @@ class Delivery:
         self.ranks = ranks
         self.agreement = agreement
         self.make: Callable[[Batches, int, int], Batch] = Batches.make
+        self.trainer_steps: int | None = None  # the run's length, where a framework decides it
         self.close = weakref.finalize(self, prefetcher.close)
 
     def batches(self, one_epoch: bool) -> Iterator[Batch]:
@@ -77,7 +78,8 @@ class Delivery:
         if share.rank == 0:
             dataset = self.prefetcher.backend.dataset
             ordering = self.latest_ordering()
-            log_summary(dataset, ordering, position.cursor.epoch, position.step, share.world_size)
+            max_steps = self.trainer_steps if position.max_steps is None else position.max_steps
+            log_summary(dataset, ordering, position, share.world_size, max_steps)
 
     def _blocks(self, one_epoch: bool) -> Iterator[Batches]:
         """The block that has the position's step, again and again, until the loop is to end."""

@@ -10,7 +10,7 @@ from tokenreel.errors import MismatchError, TokenreelError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.store.snapshot import Info
 from tokenreel.store.token_bytes import token_bytes
-from tokenreel.stream.amend import Amended
+from tokenreel.stream.amend.amendment import Amended
 from tokenreel.stream.plan.derived import held_out_settings, plans_by_source
 from tokenreel.stream.plan.following import plan_to_keep
 from tokenreel.stream.plan.ordering import Ordering
@@ -18,7 +18,7 @@ from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.state import SavedPlan, read_state, restore_state
-from tokenreel.stream.settings import Settings, SettingsArguments, batch_sizes
+from tokenreel.stream.settings import Settings, SettingsArguments
 from tokenreel.trainer.arguments import (
     DocumentName,
     Id,
@@ -31,7 +31,7 @@ from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.delivery import Delivery
 from tokenreel.trainer.devices import device_for
 from tokenreel.trainer.opening import first_plan, open_backend
-from tokenreel.trainer.pace import Pace
+from tokenreel.trainer.pace import Pace, last_shape
 from tokenreel.trainer.position import Position
 from tokenreel.trainer.prefetch import Prefetcher
 from tokenreel.trainer.questions import Questions
@@ -39,7 +39,7 @@ from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks, misuse
 from tokenreel.trainer.saved.states import find_state
 from tokenreel.trainer.step import Step
-from tokenreel.trainer.summary import warn_of_training_mix
+from tokenreel.trainer.summary import warn_of_training_mix, warn_of_undoing
 from tokenreel.values import Value, digest, plain
 from tokenreel.wire.security import Tls
 
@@ -91,7 +91,7 @@ class Loader(Questions):
             warn_of_training_mix(asked, overrides)
         pace = Pace(share, whole("micro_batch_size", micro_batch_size, 1))
         if not saved:  # a ramp's earlier sizes may be behind the checkpoint that is to come
-            share.check_readable(asked, batch_sizes(asked)[-1], pace.micro_batch_size)
+            pace.check_shape(last_shape(asked), asked)
         self._arguments: dict[str, Any] = {  # for the loaders that this one makes
             "dataset": dataset,
             "server": server,
@@ -147,6 +147,11 @@ class Loader(Questions):
     def global_batch_size(self) -> int:
         """That of the step at `cursor`."""
         return self._position.global_batch_size
+
+    @property
+    def seq_len(self) -> int:
+        """That of the step at `cursor`."""
+        return self._position.ordering.seq_len(self.step)
 
     @property
     def micro_batches(self) -> int:
@@ -212,12 +217,12 @@ class Loader(Questions):
         `overrides` are settings or arguments, such as `max_rows`.
         """
         require(split != "train", "held_out() is for the validation and test splits.")
-        settings = held_out_settings(self._position.plan, self.info.sources, self.global_batch_size)
+        settings = held_out_settings(self._position.ordering, self.step, self.info.sources)
         return self._like_this(**settings | {"split": split, "max_steps": None} | overrides)
 
     def by_source(self) -> dict[str, "Loader"]:
         """A loader for each source alone. With `max_rows`, each reads its part of that subset."""
-        plans = plans_by_source(self._position.plan, self.global_batch_size)
+        plans = plans_by_source(self._position.plan, self.global_batch_size, self.seq_len)
         return {name: self._reading(plan) for name, plan in plans.items()}
 
     def close(self) -> None:
@@ -268,6 +273,10 @@ class Loader(Questions):
         temperature: float | None = None,
         sources: Mapping[str, str] | None = None,
         global_batch_size: int | None = None,
+        seq_len: int | None = None,
+        ramp_steps: int | None = None,
+        ramp_tokens: int | str | None = None,
+        schedule: Sequence[Mapping[str, Any]] | None = None,
         skip: range | None = None,
         quarantine: Iterable[DocumentName | Id | Path] | Id | Path | None = None,
         cut_conversations: bool = False,
@@ -287,6 +296,10 @@ class Loader(Questions):
                 temperature=temperature,
                 sources=sources or {},
                 global_batch_size=global_batch_size,
+                seq_len=seq_len,
+                ramp_steps=ramp_steps,
+                ramp_tokens=ramp_tokens,
+                schedule=None if schedule is None else {"entries": schedule},
                 cut_conversations=cut_conversations,
                 skip=skip,
                 quarantine=documents,
@@ -299,6 +312,8 @@ class Loader(Questions):
         amended: Amended = agreement.first_decides(lambda: self._amended(change, ids))
         ordering = ordering_of(amended.plan)
         self._pace.check(ordering, position.next_step, position.max_steps)
+        if self._pace.share.rank == 0:
+            warn_of_undoing(position.ordering, ordering, change)
         self._delivery.prefetcher.discard()
         position.adopt(plan_to_keep(amended.plan, position.plan), ordering)
         position.settle()

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from tokenreel.arrays import ceil_div
-from tokenreel.stream.plan.ordering import Ordering
+from tokenreel.stream.plan.ordering import Ordering, Shape
 from tokenreel.stream.select.share import Share
+from tokenreel.stream.settings import Settings, batch_sizes
 
 
 class Pace(NamedTuple):
@@ -19,15 +20,26 @@ class Pace(NamedTuple):
     micro_batch_size: int | None
 
     def batch_rows(self, global_batch_size: int) -> int:
-        return self.micro_batch_size or self._step_rows(global_batch_size)
+        rows = self._step_rows(global_batch_size)
+        return min(self.micro_batch_size or rows, rows)
 
     def micro_batches(self, global_batch_size: int) -> int:
         return ceil_div(self._step_rows(global_batch_size), self.batch_rows(global_batch_size))
 
     def check(self, ordering: Ordering, step: int, max_steps: int | None) -> None:
         """Refuse a run whose steps from this one on could not be read at this pace."""
-        for size in sorted(ordering.batch_sizes(step, max_steps)):
-            self.share.check_readable(ordering.plan.settings, size, self.micro_batch_size)
+        for shape in sorted(ordering.shapes(step, max_steps)):
+            self.check_shape(shape, ordering.plan.settings)
+
+    def check_shape(self, shape: Shape, settings: Settings) -> None:
+        """Longer rows come in smaller steps, so there a rank's share may be less than a batch."""
+        rows = self.batch_rows(shape.rows) if settings.max_seq_len else self.micro_batch_size
+        self.share.check_readable(shape, rows)
 
     def _step_rows(self, global_batch_size: int) -> int:
         return ceil_div(global_batch_size, self.share.world_size)
+
+
+def last_shape(settings: Settings) -> Shape:
+    lengths = [settings.seq_len, *filter(None, (change.seq_len for change in settings.schedule))]
+    return Shape(batch_sizes(settings)[-1], lengths[-1] + settings.shift)

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from tokenreel.errors import UsageError
 from tokenreel.store.lists import as_wanted, read_list
 from tokenreel.store.origins import Wanted
-from tokenreel.stream.amend import Amended, Amendment
+from tokenreel.stream.amend.amendment import Amended, Amendment
 from tokenreel.stream.inspect.explain import Explanation, StepQuery
 from tokenreel.stream.inspect.locate import DocumentQuery, Location
+from tokenreel.stream.plan.history import Milestone, history
 from tokenreel.stream.plan.plan import DocumentRef, Steps
 from tokenreel.trainer.arguments import (
     DocumentName,
@@ -76,6 +77,10 @@ class Questions(abc.ABC):
         if not (left := as_steps("steps", steps)):
             raise UsageError("give a range of steps, such as range(100, 200).")
         return whole_digest(self._ask, left)
+
+    def history(self) -> list[Milestone]:
+        """The run's phases, past and planned: each one's step, tokens so far, and changes."""
+        return history(self._position.ordering)
 
     def _amended(self, change: Amendment, ids: list[Wanted]) -> Amended:
         """The documents that have those ids are quarantined too."""

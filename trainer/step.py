@@ -63,7 +63,8 @@ class TargetCounter:
         if self._ranks.share.world_size == 1:
             return own
         if all_targets(plan):
-            return position.ordering.step_rows(position.step) * (plan.settings.width - 1)
+            width = position.ordering.settings_at(position.step).width
+            return position.ordering.step_rows(position.step) * (width - 1)
         if group := self._ranks.group():
             return group.total(own)
         asked_of, told = self._told

@@ -4,10 +4,15 @@ import logging
 import sys
 from collections.abc import Collection
 
+import numpy as np
+
 from tokenreel.order.mixture import MAX_POSITION
+from tokenreel.stream.amend.amendment import Amendment
 from tokenreel.stream.plan.derived import inherited_mix
+from tokenreel.stream.plan.history import undoing
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.settings import Settings
+from tokenreel.trainer.position import Position
 from tokenreel.wording import listed
 
 log = logging.getLogger("tokenreel")
@@ -15,26 +20,40 @@ log = logging.getLogger("tokenreel")
 _MOST_SOURCES = 20
 
 
-def log_summary(dataset: str, ordering: Ordering, epoch: int, step: int, world_size: int) -> None:
-    """At level INFO, or WARNING if an epoch repeats a source or the schedule is cut short."""
+def log_summary(
+    dataset: str, ordering: Ordering, position: Position, world_size: int, max_steps: int | None
+) -> None:
+    """Of the whole run if its length is known, and otherwise of this epoch.
+
+    It is at level INFO, or WARNING if that repeats a source or the schedule is cut short.
+    """
     plan, timeline, settings = ordering.plan, ordering.timeline, ordering.plan.settings
+    step = position.step
     head = (
         f"reading {dataset} ({settings.split}) from step {step}: {settings.layout} rows of "
-        f"{settings.seq_len}, shuffle {settings.shuffle}, seed {settings.seed}, "
+        f"{ordering.seq_len(step)}, shuffle {settings.shuffle}, seed {settings.seed}, "
         f"{timeline.batch_size(step)} rows a step over {world_size} rank(s)"
     )
     if plan.growing:
         _say(logging.INFO, f"{head}; following the build of {listed(plan.names)}")
         return
-    steps = timeline.epoch_steps(epoch)
-    rows = timeline.epochs.span(epoch)
-    before, after = ordering.counts(rows.start), ordering.counts(rows.stop)
-    passes = (after - before) / ordering.sizes
-    lines = [f"{head}; epoch {epoch} has {timeline.rows(steps):,} rows in {len(steps):,} steps"]
+    ends = max_steps is not None or timeline.end < MAX_POSITION
+    if ends and settings.split == "train":
+        steps = range(timeline.steps)[:max_steps]
+        subject, scope = "the run", "in the run"
+        drawn = ordering.counts(timeline.span(steps[-1]).stop if steps else 0)
+        passes = np.array([ordering.blend.passes.done(*one) for one in enumerate(drawn.tolist())])
+    else:
+        epoch = position.cursor.epoch
+        steps = timeline.epoch_steps(epoch)
+        subject, scope = f"epoch {epoch}", "an epoch"
+        rows = timeline.epochs.span(epoch)
+        passes = (ordering.counts(rows.stop) - ordering.counts(rows.start)) / ordering.sizes
+    lines = [f"{head}; {subject} has {timeline.rows(steps):,} rows in {len(steps):,} steps"]
+    length = f" of {settings.max_seq_len}" if settings.max_seq_len else ""
     for i in (-passes).argsort(kind="stable")[:_MOST_SOURCES]:
-        lines.append(
-            f"  {plan.pins[i].name}: {ordering.sizes[i]:,} rows, {passes[i]:.3g} passes an epoch"
-        )
+        held = f"{ordering.sizes[i]:,} rows{length}"
+        lines.append(f"  {plan.pins[i].name}: {held}, {passes[i]:.3g} passes {scope}")
     if len(passes) > _MOST_SOURCES:
         lines.append(f"  and {len(passes) - _MOST_SOURCES:,} sources with no more passes than that")
     unreached = [step for step in ordering.phase_steps if step >= timeline.steps]
@@ -52,6 +71,14 @@ def warn_of_training_mix(settings: Settings, overrides: Collection[str]) -> None
             "training settings, so it will repeat some sources and leave out part of others. "
             f"To read all of it once, leave them out, as loader.held_out({settings.split!r}) does.",
         )
+
+
+def warn_of_undoing(before: Ordering, after: Ordering, change: Amendment) -> None:
+    """Of a source that an amendment drops, and that the schedule would bring back."""
+    if change.weights and not change.schedule:
+        kept = [name for name, weight in change.weights.items() if weight]
+        if warning := undoing(before, after, change.step, kept):
+            _say(logging.WARNING, warning)
 
 
 def _say(level: int, message: str) -> None:

@@ -129,7 +129,7 @@ class Pages:
             "names": names,
             "query": query,
             "found": explain(bound, convert(numbers, StepQuery, "the step")),
-            "settings": plan.settings,
+            "settings": bound.ordering.settings_at(numbers["step"]),
             "pins": {pin.name: pin for pin in plan.pins},
             "homes": bound.homes,
             "per_page": _ROWS,

@@ -22,6 +22,17 @@ def parse_count(count: float | str) -> int:
     return int(value)
 
 
+def written_count(count: int) -> int | str:
+    """The inverse of `parse_count`, with a suffix where that is exact and shorter.
+
+    >>> written_count(1_500_000_000), written_count(4096)
+    ('1.5B', 4096)
+    """
+    suffix = max((s for s, scale in _SCALES.items() if scale <= count), key=_SCALES.__getitem__)
+    text = f"{Decimal(count) / _SCALES[suffix]}{suffix}"
+    return text if len(text) < len(str(count)) else count
+
+
 def parse_size(text: str) -> int:
     """A number of bytes such as 500MB, 1.5TB or 2GiB."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())):
@@ -30,24 +41,31 @@ def parse_size(text: str) -> int:
 
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return parse_mapping(read_bytes(path), str(path))
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
-        return parse_mapping(Path(path).read_bytes(), str(path))
+        return Path(path).read_bytes()
     except OSError as error:
         raise NotFoundError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
 def parse_mapping(text: bytes | str, what: str) -> dict[str, Any]:
+    if not isinstance(data := parse_value(text, what), dict):
+        raise UsageError(f"{what}: expected lines of the form `key: value`.")
+    return data
+
+
+def parse_value(text: bytes | str, what: str) -> Any:
     """JSON or YAML. A repeated key is an error, since its first value would vanish."""
     try:
         try:
-            data = json.loads(text, object_pairs_hook=_unique)
+            return json.loads(text, object_pairs_hook=_unique)
         except (json.JSONDecodeError, UnicodeDecodeError):
-            data = _parse_yaml(text)
+            return _parse_yaml(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{what}: {error}") from None
-    if not isinstance(data, dict):
-        raise UsageError(f"{what}: expected lines of the form `key: value`.")
-    return data
 
 
 def _parse_yaml(text: bytes | str) -> Any:

@@ -202,9 +202,18 @@ def test_0_1_goes_on_through_an_upgrade_of_its_dataset(old, do, recipe, datasets
 UPGRADE = "needs {}, which the {side}'s release of tokenreel does not have, so upgrade the {side}"
 
 
-@pytest.mark.parametrize(("feature", "value"), [("mask_repeats", True), ("mix_blocks", 3)])
-def test_a_new_setting_is_refused_by_an_old_server_and_an_old_client(read, feature, value):
-    settings = {feature: value, "shuffle": "block", "block_rows": 4}
+NEW_SETTINGS = {
+    "mask_repeats": {"mask_repeats": True},
+    "mix_blocks": {"mix_blocks": 3},
+    "cut_conversations": {"cut_conversations": True},
+    "max_seq_len": {"max_seq_len": 48},
+    "ramps": {"schedule": [{"global_batch_size": 18, "ramp_steps": 4}]},
+}
+
+
+@pytest.mark.parametrize("feature", NEW_SETTINGS)
+def test_a_new_setting_is_refused_by_an_old_server_and_an_old_client(read, feature):
+    settings = NEW_SETTINGS[feature] | {"shuffle": "block", "block_rows": 4}
     state = read("new", "new", "old", **settings)["state"]
     refusal = read("new", "old", "old", **settings)["error"]
     assert UPGRADE.format(feature, side="server") in refusal
@@ -261,3 +270,10 @@ def test_0_1_refuses_masks_as_a_reader_and_as_a_client(read, datasets, tmp_path)
     for server in (None, "old"):
         assert "format version 2" in read("old", server, "chat", **options)["error"]
     assert "upgrade the client" in read("old", "new", "chat", **options)["error"]
+
+
+def test_a_ramp_by_amendment_needs_a_new_server_and_then_resumes_anywhere(read):
+    ramp = {"global_batch_size": 18, "ramp_steps": 30}
+    assert UPGRADE.format("ramps", side="server") in read("new", "old", "old", amend=ramp)["error"]
+    state = read("new", "new", "old", amend=ramp)["state"]
+    assert read("old", "old", "old", state=state) == read("new", None, "old", state=state)

@@ -11,6 +11,7 @@ from tokenreel.stream.read.collate import input_lengths
 from tokenreel.stream.read.widen import IGNORED
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch
+from tokenreel.trainer.loader import Loader
 
 _NEEDED = {"shift": True, "flatten": False, "device": "numpy"}
 
@@ -32,6 +33,14 @@ def for_fixed(arguments: Mapping[str, Any], **own: Any) -> dict[str, Any]:
             f"this adapter sets `{name}` to {value!r}. Leave it out.",
         )
     return {**arguments, **_NEEDED, **own}
+
+
+def check_length(loader: Loader, seq_len: int, option: str) -> None:
+    require(
+        loader.seq_len == seq_len,
+        f"the rows of step {loader.step} have {loader.seq_len} tokens, and {option} is {seq_len}. "
+        f"End a launch at each change of length, and resume with {option} at the new one.",
+    )
 
 
 def fixed(batch: Batch, rows: int, settings: Settings) -> Fixed:

@@ -65,6 +65,7 @@ class DataModule(lightning.LightningDataModule):
             use_gpu(self.loader, trainer.strategy.root_device)
 
     def train_dataloader(self) -> Any:
+        self.loader._delivery.trainer_steps = self.trainer.max_steps
         return _Run(self.loader, self._unlearnt, self.trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:

@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from megatron.core import num_microbatches_calculator, parallel_state
+from msgspec.structs import replace
 
 from tokenreel.errors import MismatchError, require
+from tokenreel.stream.plan.rules import settings_fields
 from tokenreel.stream.read.widen import IGNORED
-from tokenreel.trainer.adapters.fixed import Fixed, fixed, for_fixed
+from tokenreel.trainer.adapters.fixed import Fixed, check_length, fixed, for_fixed
 from tokenreel.trainer.loader import Loader
 
 __all__ = ["ExternalIterator"]
@@ -29,8 +31,11 @@ class ExternalIterator:
             arguments["rank"] = parallel_state.get_data_parallel_rank()
             arguments["world_size"] = parallel_state.get_data_parallel_world_size()
         if "settings" not in arguments and "state" not in arguments:
-            arguments = {"global_batch_size": args.global_batch_size} | arguments
-        own = {"seq_len": args.seq_length, "micro_batch_size": args.micro_batch_size}
+            sizes = {"seq_len": args.seq_length, "global_batch_size": args.global_batch_size}
+            arguments = sizes | arguments
+        own = {"micro_batch_size": args.micro_batch_size}
+        if not _changes_length(arguments):
+            own["seq_len"] = args.seq_length
         # Megatron counts every sample, so no step may be short.
         self.loader = Loader(dataset, **for_fixed(arguments, **own, epoch_end="carry"))
         self._args = args
@@ -39,9 +44,12 @@ class ExternalIterator:
         if not self._trains:
             with self.loader as training:
                 size = getattr(args, "eval_global_batch_size", None) or args.global_batch_size
-                self.loader = training.held_out(split, epoch_end="carry", global_batch_size=size)
+                self.loader = training.held_out(
+                    split, epoch_end="carry", global_batch_size=size, seq_len=args.seq_length
+                )
             consumed = args.consumed_valid_samples if split == "validation" else 0
         self._check_isolation()
+        self.loader._delivery.trainer_steps = getattr(args, "train_iters", None)
         self.loader.seek(step=_step_after(self.loader, consumed))
         self._batches = self.loader.forever()
 
@@ -52,7 +60,8 @@ class ExternalIterator:
         """Its memory is never reused, since Megatron keeps batches for reruns."""
         if self._trains:
             self._check_ramp()
-        settings = self.loader.settings
+        check_length(self.loader, self._args.seq_length, "--seq-length")
+        settings = replace(self.loader.settings, seq_len=self.loader.seq_len)
         batch = fixed(next(self._batches), self._args.micro_batch_size, settings)
         scored = batch.targets != IGNORED
         arrays = {
@@ -100,6 +109,13 @@ class ExternalIterator:
             f"{loader.micro_batches}. Give it the same global_batch_size, and any ramp as "
             "`schedule`.",
         )
+
+
+def _changes_length(arguments: dict[str, Any]) -> bool:
+    """Such a run has its own first seq_len, since Megatron's is that of the present launch."""
+    if "state" in arguments:
+        return True
+    return bool((settings_fields(arguments.get("settings")) | arguments).get("max_seq_len"))
 
 
 def _step_after(loader: Loader, consumed: int) -> int:

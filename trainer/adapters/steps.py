@@ -49,8 +49,8 @@ def weighted(step: Step, factor: float) -> Iterator[Batch]:
 
 def batch_counts(loader: Loader) -> set[int]:
     """Each number of micro-batches that a step of the run has."""
-    sizes = loader._position.ordering.batch_sizes(0, None)
-    return set(map(loader._pace.micro_batches, sizes))
+    shapes = loader._position.ordering.shapes(0, None)
+    return {loader._pace.micro_batches(shape.rows) for shape in shapes}
 
 
 def training_steps(loader: Loader) -> Iterator[Step]:

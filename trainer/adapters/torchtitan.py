@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
 from tokenreel.errors import require
 from tokenreel.stream.read.widen import IGNORED
-from tokenreel.trainer.adapters.fixed import fixed, for_fixed
+from tokenreel.trainer.adapters.fixed import check_length, fixed, for_fixed
 from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.loader import Loader
 
@@ -61,17 +62,25 @@ class DataLoader(BaseDataLoader):
         if config.split != "train":
             with self.loader as training:
                 self.loader = training.held_out(config.split)
-        self._batches_a_step = self.loader.micro_batches
+        self._settings = replace(self.loader.settings, seq_len=max_context_length)
+        self._step_rows = own["global_batch_size"]
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         loader = self.loader
-        for batch in loader.forever() if self._config.repeat else loader:
+        batches = loader.forever() if self._config.repeat else iter(loader)
+        while not loader.finished:
+            self._check_shape()
+            if (batch := next(batches, None)) is None:
+                return
             yield self._converted(batch)
-            require(
-                loader.micro_batches == self._batches_a_step,
-                "torchtitan's steps are all of one size, so this run cannot change its "
-                "global_batch_size.",
-            )
+
+    def _check_shape(self) -> None:
+        check_length(self.loader, self._settings.seq_len, "max_context_length")
+        require(
+            self.loader.global_batch_size == self._step_rows,
+            "torchtitan's steps are all of one size, so this run cannot change its "
+            "global_batch_size within a launch.",
+        )
 
     def state_dict(self) -> dict[str, Any]:
         require(
@@ -88,7 +97,7 @@ class DataLoader(BaseDataLoader):
         self.loader.close()
 
     def _converted(self, batch: Batch) -> TokenizedTrainingMicrobatch:
-        arrays = fixed(batch, self._rows, self.loader.settings)
+        arrays = fixed(batch, self._rows, self._settings)
         documents = int(arrays.segments.max(1).sum())
         require(
             not self.max_num_documents or documents <= self.max_num_documents,

@@ -69,6 +69,7 @@ class Trainer(transformers.Trainer):
         # Trainer now works out an epoch's length from this, and ends a step there whatever comes.
         most = max(batch_counts(self.loader))
         self._accumulation.set(most)
+        self.loader._delivery.trainer_steps = self.args.max_steps
         self._epoch_limit = self.args.max_steps * most
         return _Steps(self.loader)
 

@@ -20,9 +20,10 @@ from tokenreel.stream.settings import Settings
 from tokenreel.trainer.batch import Batch
 from tokenreel.trainer.devices import device_for
 from tokenreel.trainer.loader import Loader
-from tokenreel.trainer.reference.checkpoint import RunFolder
+from tokenreel.trainer.reference.checkpoint import RunFolder, load_checkpoint
 from tokenreel.trainer.reference.model import Model, Shape, token_losses
 from tokenreel.trainer.reference.validation import Validation
+from tokenreel.trainer.saved.states import CHECKPOINT
 from tokenreel.trainer.step import Step
 from tokenreel.wire.security import Security
 
@@ -48,6 +49,8 @@ class Options(NamedTuple):
     learning_rate: float
     log_every: int
     checkpoint_every: int
+    keep_checkpoints: int
+    init_from: Path | None
     validate_every: int
     validation_rows: int
 
@@ -67,10 +70,13 @@ class _Trainer:
     def __init__(self, settings: Settings, options: Options, device: torch.device) -> None:
         self._options = options
         self._device = device
+        writes = not dist.is_initialized() or dist.get_rank() == 0
+        saved = load_checkpoint(options.out) if (options.out / CHECKPOINT).exists() else None
         self._loader = Loader(
             options.dataset,
             server=options.server,
             settings=settings,
+            state=saved["loader"] if saved else None,
             micro_batch_size=options.micro_batch_size,
             max_steps=options.max_steps,
             device=device,
@@ -79,9 +85,7 @@ class _Trainer:
             tls=options.security.tls,
         )
         self._validation = Validation(self._loader, options.validation_rows, self._total)
-        self._folder = RunFolder(
-            options.out, writes=not dist.is_initialized() or dist.get_rank() == 0
-        )
+        self._folder = RunFolder(options.out, writes, options.keep_checkpoints)
         self._waited = 0.0  # for data, in this step
         self._digest = 0  # of every step so far, over all ranks
         self._schedule = {"learning_rate": options.learning_rate, "max_steps": options.max_steps}
@@ -91,7 +95,14 @@ class _Trainer:
         self._shape = Shape(vocab_size, options.dim, options.layers, options.heads)
         self._model = Model(self._shape).to(device)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), betas=(0.9, 0.95))
-        self._resume()
+        if saved:
+            self._resume(saved)
+        elif options.init_from:
+            self._take_weights(
+                load_checkpoint(options.init_from), f"start from {options.init_from}"
+            )
+            log.info("starting from the weights of %s", options.init_from)
+        self._folder.rewind(self._loader.step)
         self._wrapped = _distributed(self._model, device)
 
     def run(self) -> None:
@@ -161,6 +172,7 @@ class _Trainer:
 
     def _save(self) -> None:
         self._folder.save(
+            self._loader.step,
             {
                 "shape": self._shape._asdict(),
                 "schedule": self._schedule,
@@ -169,28 +181,28 @@ class _Trainer:
                 "loader": self._loader.state_dict(),
                 "digest": as_text(self._digest),
                 "world_size": dist.get_world_size() if dist.is_initialized() else 1,
-            }
+            },
         )
 
-    def _resume(self) -> None:
-        if saved := self._folder.load():
-            self._loader.load_state_dict(saved["loader"])
-            if saved["shape"] != self._shape._asdict():
-                raise MismatchError(
-                    f"cannot resume: the model was {saved['shape']} in the checkpoint and is "
-                    f"{self._shape._asdict()} now. Use the saved shape, or another --out."
-                )
-            if saved["schedule"] != self._schedule:
-                log.warning(
-                    "the learning rate's schedule was %s and is now %s",
-                    saved["schedule"],
-                    self._schedule,
-                )
-            self._model.load_state_dict(saved["model"])
-            self._optimizer.load_state_dict(saved["optimizer"])
-            self._digest = int(saved["digest"], 16)
-            log.info("resumed at step %d", self._loader.step)
-        self._folder.rewind(self._loader.step)
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self._take_weights(saved, "resume")
+        if saved["schedule"] != self._schedule:
+            log.warning(
+                "the learning rate's schedule was %s and is now %s",
+                saved["schedule"],
+                self._schedule,
+            )
+        self._optimizer.load_state_dict(saved["optimizer"])
+        self._digest = int(saved["digest"], 16)
+        log.info("resumed at step %d", self._loader.step)
+
+    def _take_weights(self, saved: dict[str, Any], purpose: str) -> None:
+        if saved["shape"] != self._shape._asdict():
+            raise MismatchError(
+                f"cannot {purpose}: the model was {saved['shape']} in the checkpoint and is "
+                f"{self._shape._asdict()} now. Use the saved shape and tokenizer, or start afresh."
+            )
+        self._model.load_state_dict(saved["model"])
 
     def _timed(self, items: Iterator[T]) -> Iterator[T]:
         asked = time.perf_counter()

@@ -62,8 +62,11 @@ class Validation:
 
     def _open(self) -> Loader | None:
         """There may be no such split, or not until a build that is being followed has finished."""
+        training = self._training
+        if self._loader and self._loader.seq_len != training.seq_len:
+            self._loader.close()
+            self._loader = None
         if not self._loader:
-            training = self._training
             sources = {*(training.settings.sources or training.info.sources), *training.sources}
             rows = max(self._max_rows, len(sources))  # each gives at least one
             try:

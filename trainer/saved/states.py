@@ -19,6 +19,7 @@ from tokenreel.trainer.saved import distributed
 from tokenreel.trainer.saved.skeleton import archive_skeleton
 
 CHECKPOINT = "checkpoint.pt"
+_BESIDE = "loader.json"  # a copy of the state in a reference checkpoint, for people to read
 _IN_FOLDERS = (
     CHECKPOINT,
     "trainer_state.json",  # Hugging Face's Trainer
@@ -70,6 +71,10 @@ def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> P
         saved.path.name != distributed.METADATA,
         "a distributed checkpoint cannot be rewritten. Resume from it, and call loader.amend().",
     )
+    require(
+        out or saved.path.name != _BESIDE or not saved.path.with_name(CHECKPOINT).exists(),
+        f"{saved.path} is only a copy of what is in {CHECKPOINT}. Name their folder as --state.",
+    )
     path = out or saved.path
     if out and (out.is_dir() or saved.in_folder):
         path = out / saved.path.name
@@ -87,7 +92,14 @@ def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> P
                 sys.modules["torch"].save(content, file)
             else:
                 file.write(json.dumps(content, indent=2).encode() + b"\n")
+        if path.name == CHECKPOINT and saved.path.with_name(_BESIDE).exists():
+            write_beside(path, state)
     return path
+
+
+def write_beside(checkpoint: Path, state: Mapping[str, Any]) -> None:
+    with replacing(checkpoint.with_name(_BESIDE)) as file:
+        file.write(json.dumps(state, indent=2).encode() + b"\n")
 
 
 def hold(folder: Path) -> BinaryIO:

@@ -34,6 +34,7 @@ from tokenreel.errors import TokenreelError
         steering.explain,
         steering.locate,
         steering.digest,
+        steering.history,
         steering.amend,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -9,7 +9,7 @@ import click
 from click import option
 
 from tokenreel.errors import UsageError
-from tokenreel.parsing import read_mapping
+from tokenreel.parsing import parse_value, read_bytes, read_mapping
 from tokenreel.stream.plan.sources import SourceRef
 from tokenreel.stream.settings import DECLARED, Declared
 from tokenreel.wording import suggest
@@ -82,7 +82,7 @@ def run_settings(**defaults: Any) -> _Decorator:
         def run(settings: Path | None, **arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in flagged}
             flags = {name: value for name, value in given.items() if value is not None}
-            for name, parse in (("sources", parse_sources), ("weights", parse_weights)):
+            for name, parse in _PARSERS.items():
                 if name in flags:
                     flags[name] = parse(flags[name])
             merged = defaults | read_settings(settings) | flags
@@ -128,6 +128,18 @@ def parse_weights(text: str) -> dict[str, float]:
     except ValueError:
         raise UsageError(f"cannot read --weights {text}. Write it like prose=7,code=3.") from None
     return _distinct("weights", weights)
+
+
+def parse_schedule(text: str) -> Any:
+    """A list of entries, or just one, given in place or in a file."""
+    in_place = text.lstrip().startswith(("[", "{", "- "))
+    entries = parse_value(text, "--schedule") if in_place else parse_value(read_bytes(text), text)
+    if not isinstance(entries, list | dict):
+        raise UsageError(f"{text} has no schedule. Write it like [{{step: 100, seq_len: 8192}}].")
+    return [entries] if isinstance(entries, dict) else entries
+
+
+_PARSERS = {"sources": parse_sources, "weights": parse_weights, "schedule": parse_schedule}
 
 
 def _distinct(flag: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

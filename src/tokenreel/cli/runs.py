@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import FloatRange, argument, command, option
+from click import FloatRange, IntRange, argument, command, option
 
 from tokenreel.cli import options
 from tokenreel.cli.options import POSITIVE
@@ -141,6 +141,8 @@ def _show(run: "Forecast") -> None:
 @option("--learning-rate", type=FloatRange(min=0), default=3e-3, help="At its peak.")
 @option("--log-every", type=POSITIVE, default=10, help="Steps between log lines.")
 @option("--checkpoint-every", type=POSITIVE, default=100, help="Steps between checkpoints.")
+@option("--keep-checkpoints", type=IntRange(min=0), default=3, help="In OUT/checkpoints.")
+@option("--init-from", type=options.PATH, help="Start a new run from this run's weights.")
 @option("--validate-every", type=POSITIVE, default=100, help="Steps between validations.")
 @option("--validation-rows", type=POSITIVE, default=256, help="The most rows to validate on.")
 @options.secured

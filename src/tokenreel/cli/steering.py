@@ -1,6 +1,7 @@
-"""explain, locate, digest and amend."""
+"""explain, locate, digest, history and amend."""
 
 import functools
+import itertools
 import json
 import os
 import textwrap
@@ -154,10 +155,41 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
 
 
 @command()
+@options.as_json
+@options.state
+@options.run_settings()
+@_opened
+def history(loader: "Loader", saved: object, as_json: bool) -> None:
+    """List a run's phases, past and planned: the step, the tokens so far, and what changes."""
+    from tokenreel.values import plain
+
+    milestones = loader.history()
+    if as_json:
+        print(json.dumps(plain(milestones), indent=2))
+        return
+    rows = [
+        (
+            str(milestone.step),
+            milestone.tokens,
+            "to come" if milestone.step >= loader.step and saved else "",
+            "; ".join(itertools.starmap(_change, milestone.changes.items())),
+        )
+        for milestone in milestones
+    ]
+    print(table(("step", "tokens", "", "what changes"), rows))
+
+
+@command()
 @option("--weights", help="Such as prose=7,code=3. Takes in appended data too.")
 @option("--temperature", type=float, help="Weigh sources by size ** (1 / temperature).")
 @option("--sources", help="Names for new sources, such as web=fineweb:default.")
 @option("--global-batch-size", type=options.POSITIVE, help="The rows in a step.")
+@option("--seq-len", type=options.POSITIVE, help="A divisor of the run's max_seq_len.")
+@option("--ramp-steps", type=options.POSITIVE, help="Reach the weights and batch size gradually.")
+@option("--ramp-tokens", help="Likewise, over a count of tokens such as 10B.")
+@option(
+    "--schedule", help="YAML, or a file of it, to replace the rest of the schedule; [] ends it."
+)
 @option("--skip", metavar="START:STOP", help="Steps to leave out; STOP itself is kept.")
 @option(
     "--quarantine",
@@ -181,6 +213,7 @@ def amend(
     saved: "Saved",
     weights: str | None,
     sources: str | None,
+    schedule: str | None,
     skip: str | None,
     quarantine: tuple[str, ...],
     out: Path | None,
@@ -192,11 +225,26 @@ def amend(
     step = loader.amend(
         weights=None if weights is None else options.parse_weights(weights),
         sources=None if sources is None else options.parse_sources(sources),
+        schedule=None if schedule is None else options.parse_schedule(schedule),
         skip=_steps(skip),
         quarantine=[_quarantined(text, loader.sources) for text in quarantine],
         **changes,
     )
     print(f"{rewrite_state(saved, loader.state_dict(), out)} is amended from step {step} on.")
+
+
+def _change(name: str, value: Any) -> str:
+    from tokenreel.wording import listed
+
+    if name == "weights":
+        return f"weights {listed(f'{source} {share:.1%}' for source, share in value.items())}"
+    if name == "rows":
+        return (
+            f"takes in {listed(f'{source}, now {rows:,} rows' for source, rows in value.items())}"
+        )
+    if name == "quarantine":
+        return f"quarantine {listed((f'{source}:{number}' for source, number in value), most=3)}"
+    return f"skip steps {value[0]}:{value[1]}" if name == "skip" else f"{name} {value}"
 
 
 def _row(row: "ExplainedRow", full: bool) -> str:

@@ -63,9 +63,9 @@ class Passes:
         added = sum(s.size for s in self._segments[source] if s.low and number <= s.number < passes)
         return min(draw + (passes - number) * size + added, MAX_POSITION)
 
-    def done(self, source: int, draws: int) -> float:
+    def done(self, source: int, draws: float) -> float:
         """How many passes a source's first rows make."""
-        number = self.number(source, draws)
+        number = self.number(source, int(draws))
         first, stop = self.draws_in(source, number), self.draws_in(source, number + 1)
         return (number * (stop - first) + draws - first) / max(stop - first, 1)
 

@@ -1,6 +1,7 @@
 """A plan, checked against its data. Every stream and question with that plan shares the result."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -81,7 +82,9 @@ class BoundPlan:
     @functools.cached_property
     def _cuts(self) -> str:
         masked = (source for source in self.sources if source.pin.masked)
-        problems = (cuts_in(s, self.snapshots[s.pin.dataset], self.settings) for s in masked)
+        finest = math.gcd(self.settings.seq_len, *(phase.seq_len for phase in self.plan.phases))
+        settings = replace(self.settings, seq_len=finest, max_seq_len=None)
+        problems = (cuts_in(s, self.snapshots[s.pin.dataset], settings) for s in masked)
         return next(filter(None, problems), "")
 
     def source_of(self, document: DocumentRef) -> int:

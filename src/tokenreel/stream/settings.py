@@ -12,12 +12,13 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
-from tokenreel.errors import UsageError
+from tokenreel.errors import UsageError, require
 from tokenreel.order import EpochEnd
 from tokenreel.parsing import parse_count
 from tokenreel.values import Value, check_weight
 
 MAX_SEQ_LEN = 2**24
+MAX_PIECES = 4096  # max_seq_len over seq_len
 MAX_BATCH_ROWS = 2**20
 MAX_SOURCES = 10_000
 MAX_PHASES = 1_000
@@ -29,6 +30,7 @@ MAX_QUARANTINED = 100_000
 LayoutName = Literal["packed", "documents", "bestfit"]
 Shuffle = Literal["full", "block", "window", "rotate", "none"]
 OnExhausted = Literal["repeat", "renormalize", "stop"]
+Length = Annotated[int, Meta(ge=1, le=MAX_SEQ_LEN)]
 BatchSize = Annotated[int, Meta(ge=1, le=MAX_BATCH_ROWS)]
 _Natural = Annotated[int, Meta(ge=0, le=2**48)]
 _Positive = Annotated[int, Meta(ge=1, le=2**48)]
@@ -55,23 +57,38 @@ class About(NamedTuple):
 
 
 class Change(Value, frozen=True):
-    """An entry of a schedule: new weights or a new batch size, from a step or a token count."""
+    """An entry of a schedule: new weights, batch size or length, from a step or a token count.
+
+    With a ramp, the weights and the batch size get there gradually, starting from that point.
+    """
 
     weights: dict[str, float] | None = None
     global_batch_size: BatchSize | None = None
-    step: _Positive | None = None
+    step: _Natural | None = None
     tokens: int | float | str | None = None
+    seq_len: Length | None = None
+    ramp_steps: _Positive | None = None
+    ramp_tokens: int | float | str | None = None
 
     def __post_init__(self) -> None:
-        changes = self.weights is not None or self.global_batch_size
-        if (self.step is None) == (self.tokens is None) or not changes:
-            raise UsageError(
-                "each entry needs `weights` or `global_batch_size`, and either `step` or `tokens`."
-            )
-        if self.tokens is not None:
-            force_setattr(self, "tokens", parse_count(self.tokens))
+        for name in ("step", "tokens", "ramp_tokens"):
+            given = getattr(self, name)
+            force_setattr(self, name, parse_count(given) if given else None)
+        require(
+            self.weights is not None or self.global_batch_size or self.seq_len,
+            "each entry needs `weights`, `global_batch_size` or `seq_len`.",
+        )
+        require(
+            bool(self.step) != bool(self.tokens) or (self.ramps and not self.step),
+            "each entry needs either `step` or `tokens`, above 0. Only a ramp can start at 0.",
+        )
+        check_ramp(self.ramp_steps, self.ramp_tokens, bool(self.weights or self.global_batch_size))
         if self.weights is not None:
             check_weights(self.weights)
+
+    @property
+    def ramps(self) -> bool:
+        return bool(self.ramp_steps or self.ramp_tokens)
 
 
 class Settings(Value, frozen=True, kw_only=True):
@@ -82,8 +99,11 @@ class Settings(Value, frozen=True, kw_only=True):
     ('packed', 2049)
     """
 
-    seq_len: Annotated[int, Meta(ge=1, le=MAX_SEQ_LEN), About("The width of a row.", shape=True)]
+    seq_len: Annotated[Length, About("The width of a row.", shape=True)]
     global_batch_size: Annotated[BatchSize, About("The rows in a step, over all ranks.")]
+    max_seq_len: Annotated[
+        Length | None, About("Let seq_len change among the divisors of this.", added=True)
+    ] = None
     seed: Annotated[int, Meta(ge=0), About("The seed of the order.")] = 0
     split: Annotated[str, About("The split to read: train, validation or test.")] = "train"
     epoch_end: Annotated[EpochEnd, About("What becomes of an epoch's last rows.")] = "partial"
@@ -134,7 +154,8 @@ class Settings(Value, frozen=True, kw_only=True):
         float | None, About("Weigh sources by size ** (1 / temperature).", Resume.MIXING)
     ] = None
     schedule: Annotated[
-        tuple[Change, ...], About("Later weights and batch sizes.", Resume.MIXING, flag=False)
+        tuple[Change, ...],
+        About("Later weights, batch sizes and lengths, as YAML or a file of it.", Resume.MIXING),
     ] = ()
     on_exhausted: Annotated[OnExhausted, About("What happens when a source runs out.")] = "repeat"
     max_passes: Annotated[
@@ -151,12 +172,18 @@ class Settings(Value, frozen=True, kw_only=True):
         """The most tokens in a row. With `shift` there is one more than the tensors hold."""
         return self.seq_len + self.shift
 
+    @property
+    def whole_seq_len(self) -> int:
+        """The length at which rows are cut, shuffled and mixed."""
+        return self.max_seq_len or self.seq_len
+
 
 class SettingsArguments(TypedDict, total=False):
     """The fields of `Settings`, as keyword arguments."""
 
     seq_len: int
     global_batch_size: int
+    max_seq_len: int | None
     seed: int
     split: str
     epoch_end: EpochEnd
@@ -242,3 +269,11 @@ def check_weights(weights: Mapping[str, float]) -> None:
         check_weight(source, weight)
     if not any(weights.values()):
         raise UsageError("no source has a weight above zero. Give at least one.")
+
+
+def check_ramp(steps: int | None, tokens: object, has_gradual_change: bool) -> None:
+    require(not (steps and tokens), "give `ramp_steps` or `ramp_tokens`, not both.")
+    require(
+        has_gradual_change or not (steps or tokens),
+        "a ramp moves the weights or the batch size, so give one. A length changes at once.",
+    )

@@ -47,7 +47,7 @@ class Cursor(google.protobuf.message.Message):
     seed: builtins.int
     epoch: builtins.int
     offset: builtins.int
-    """Counts rows of the global order. INVALID_ARGUMENT unless a step starts here."""
+    """Counts the rows of an epoch, of any length. INVALID_ARGUMENT unless a step starts here."""
     def __init__(
         self,
         *,
@@ -99,6 +99,7 @@ class Settings(google.protobuf.message.Message):
 
     SEQ_LEN_FIELD_NUMBER: builtins.int
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    MAX_SEQ_LEN_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     EPOCH_END_FIELD_NUMBER: builtins.int
@@ -129,6 +130,8 @@ class Settings(google.protobuf.message.Message):
     """Required: the width of a row."""
     global_batch_size: builtins.int
     """Required: the rows in a step, over all ranks."""
+    max_seq_len: builtins.int
+    """"packed" only: let seq_len change among the divisors of this. It is a feature."""
     seed: builtins.int
     """The seed of the run's first cursor."""
     split: builtins.str
@@ -190,6 +193,7 @@ class Settings(google.protobuf.message.Message):
         *,
         seq_len: builtins.int = ...,
         global_batch_size: builtins.int = ...,
+        max_seq_len: builtins.int = ...,
         seed: builtins.int = ...,
         split: builtins.str = ...,
         epoch_end: builtins.str = ...,
@@ -218,7 +222,7 @@ class Settings(google.protobuf.message.Message):
         allow_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "pad_id", b"pad_id", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "cut_conversations", b"cut_conversations", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "mix_blocks", b"mix_blocks", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pad_id", b"_pad_id", "_temperature", b"_temperature", "allow_unfinished", b"allow_unfinished", "block_rows", b"block_rows", "bucket_steps", b"bucket_steps", "crop", b"crop", "cut_conversations", b"cut_conversations", "document_mask", b"document_mask", "epoch_end", b"epoch_end", "flatten", b"flatten", "follow", b"follow", "global_batch_size", b"global_batch_size", "layout", b"layout", "mask_repeats", b"mask_repeats", "max_passes", b"max_passes", "max_rows", b"max_rows", "max_seq_len", b"max_seq_len", "mix_blocks", b"mix_blocks", "on_exhausted", b"on_exhausted", "pad_id", b"pad_id", "pad_multiple", b"pad_multiple", "row_ids", b"row_ids", "schedule", b"schedule", "seed", b"seed", "seq_len", b"seq_len", "shift", b"shift", "shuffle", b"shuffle", "sources", b"sources", "split", b"split", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pad_id", b"_pad_id"]) -> typing.Literal["pad_id"] | None: ...
     @typing.overload
@@ -249,7 +253,7 @@ global___RowRef = RowRef
 
 @typing.final
 class Change(google.protobuf.message.Message):
-    """New weights or a new batch size, from a step or from a token count."""
+    """New weights, batch size or length, from a step or from a token count."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -273,9 +277,16 @@ class Change(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    SEQ_LEN_FIELD_NUMBER: builtins.int
+    RAMP_STEPS_FIELD_NUMBER: builtins.int
+    RAMP_TOKENS_FIELD_NUMBER: builtins.int
     step: builtins.int
     tokens: builtins.int
     global_batch_size: builtins.int
+    seq_len: builtins.int
+    ramp_steps: builtins.int
+    """Reach the weights and the batch size gradually, over one of these. It is the feature "ramps"."""
+    ramp_tokens: builtins.int
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
@@ -285,10 +296,31 @@ class Change(google.protobuf.message.Message):
         step: builtins.int = ...,
         tokens: builtins.int = ...,
         global_batch_size: builtins.int = ...,
+        seq_len: builtins.int = ...,
+        ramp_steps: builtins.int = ...,
+        ramp_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "seq_len", b"seq_len", "step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
 
 global___Change = Change
+
+@typing.final
+class Schedule(google.protobuf.message.Message):
+    """What takes the place of all later changes of weights, batch size and length."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Change]: ...
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___Change] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___Schedule = Schedule
 
 @typing.final
 class Plan(google.protobuf.message.Message):
@@ -382,6 +414,9 @@ class Phase(google.protobuf.message.Message):
     REVIVES_FIELD_NUMBER: builtins.int
     SKIP_TO_FIELD_NUMBER: builtins.int
     QUARANTINE_FIELD_NUMBER: builtins.int
+    SEQ_LEN_FIELD_NUMBER: builtins.int
+    STEPS_BEFORE_FIELD_NUMBER: builtins.int
+    STEPS_AFTER_FIELD_NUMBER: builtins.int
     start: builtins.int
     global_batch_size: builtins.int
     """Applies from the first step that starts here or later."""
@@ -389,6 +424,13 @@ class Phase(google.protobuf.message.Message):
     """The run had ended here, inside a step, which stays short."""
     skip_to: builtins.int
     """Steps that have a row from `start` up to this position are not delivered."""
+    seq_len: builtins.int
+    """Applies like `global_batch_size`."""
+    steps_before: builtins.int
+    """With `max_seq_len`, several steps share their positions. How many of those at `start` come
+    before this phase; and how many of those that end at `skip_to` are delivered after all.
+    """
+    steps_after: builtins.int
     @property
     def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One for each pin. The first phase must have them."""
@@ -411,8 +453,11 @@ class Phase(google.protobuf.message.Message):
         revives: builtins.bool = ...,
         skip_to: builtins.int = ...,
         quarantine: collections.abc.Iterable[global___DocumentRef] | None = ...,
+        seq_len: builtins.int = ...,
+        steps_before: builtins.int = ...,
+        steps_after: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "quarantine", b"quarantine", "revives", b"revives", "rows", b"rows", "skip_to", b"skip_to", "start", b"start", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "quarantine", b"quarantine", "revives", b"revives", "rows", b"rows", "seq_len", b"seq_len", "skip_to", b"skip_to", "start", b"start", "steps_after", b"steps_after", "steps_before", b"steps_before", "weights", b"weights"]) -> None: ...
 
 global___Phase = Phase
 
@@ -890,7 +935,7 @@ global___StreamBatchesRequest = StreamBatchesRequest
 
 @typing.final
 class StreamBatchesResponse(google.protobuf.message.Message):
-    """One rank's rows for consecutive steps of one batch size. The first message has one step.
+    """One rank's rows for consecutive steps of one shape. The first message has one step.
     Skipped steps fall between messages.
     """
 
@@ -1677,12 +1722,20 @@ class AmendPlanRequest(google.protobuf.message.Message):
     SKIP_FIELD_NUMBER: builtins.int
     QUARANTINE_FIELD_NUMBER: builtins.int
     CUT_CONVERSATIONS_FIELD_NUMBER: builtins.int
+    SEQ_LEN_FIELD_NUMBER: builtins.int
+    RAMP_STEPS_FIELD_NUMBER: builtins.int
+    RAMP_TOKENS_FIELD_NUMBER: builtins.int
+    SCHEDULE_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     step: builtins.int
     """The first step that may change."""
     temperature: builtins.float
     global_batch_size: builtins.int
     cut_conversations: builtins.bool
+    seq_len: builtins.int
+    ramp_steps: builtins.int
+    """These three are the feature "ramps"."""
+    ramp_tokens: builtins.int
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -1695,6 +1748,8 @@ class AmendPlanRequest(google.protobuf.message.Message):
     def skip(self) -> global___Steps: ...
     @property
     def quarantine(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DocumentRef]: ...
+    @property
+    def schedule(self) -> global___Schedule: ...
     def __init__(
         self,
         *,
@@ -1709,11 +1764,21 @@ class AmendPlanRequest(google.protobuf.message.Message):
         skip: global___Steps | None = ...,
         quarantine: collections.abc.Iterable[global___DocumentRef] | None = ...,
         cut_conversations: builtins.bool = ...,
+        seq_len: builtins.int | None = ...,
+        ramp_steps: builtins.int | None = ...,
+        ramp_tokens: builtins.int | None = ...,
+        schedule: global___Schedule | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_temperature", b"_temperature", "basis", b"basis", "cut_conversations", b"cut_conversations", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "cut_conversations", b"cut_conversations", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ramp_steps", b"_ramp_steps"]) -> typing.Literal["ramp_steps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ramp_tokens", b"_ramp_tokens"]) -> typing.Literal["ramp_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seq_len", b"_seq_len"]) -> typing.Literal["seq_len"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload

@@ -52,17 +52,16 @@ def digest_rows(
 
 def digest_steps(bound: BoundPlan, query: DigestQuery) -> Digest:
     steps = query.steps.range
-    settings = bound.settings
     require(steps, "`steps` is empty. Give a `stop` above its `start`.")
     bound.ordering.check_steps(steps)
-    largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
+    rows, width = bound.ordering.largest(steps.start, steps.stop)
     first = min(bound.ordering.timeline.unskipped(steps.start), steps.stop)
-    step_cost = largest * (settings.width + _ROW_COST)
+    step_cost = rows * (width + _ROW_COST)
     some = range(first, steps.stop)[: max(_TOKENS_A_CALL // step_cost, 1)]
     total = sum(
-        digest_rows(step.first, tokens.ids, rows.lengths, tokens.quarantined, tokens.untrained)
+        digest_rows(step.first, tokens.ids, own.lengths, tokens.quarantined, tokens.untrained)
         for block in read_whole_steps(bound, some)
-        for step, rows, tokens, _ in block.split(1)
+        for step, own, tokens, _ in block.split(1)
     )
     return Digest(as_text(total), Steps(steps.start, some.stop))
 

@@ -12,7 +12,7 @@ from tokenreel.stream.inspect.documents import Document, decoder, describe_in_ru
 from tokenreel.stream.read.block import fill
 from tokenreel.stream.read.outline import filled, outline, pieces_of
 from tokenreel.stream.read.traffic import worth_caching
-from tokenreel.stream.select.rows import rows_at
+from tokenreel.stream.select.rows import Drawn, cut
 from tokenreel.stream.select.share import Share, WorldSize, rank_of
 from tokenreel.stream.select.steps import Selection, positions_of
 from tokenreel.values import Value
@@ -75,9 +75,9 @@ def explain(bound: BoundPlan, query: StepQuery) -> Explanation:
         query.first_row < len(positions),
         f"step {step} has no row {query.first_row}: it has {len(positions)}.",
     )
-    most = min(max(_MOST_TOKENS // bound.settings.width, 1), _MOST_PIECES)
+    most = min(max(_MOST_TOKENS // bound.ordering.settings_at(step).width, 1), _MOST_PIECES)
     page = positions[query.first_row :][: min(query.page_rows or most, most)]
-    rows = rows_at(bound, seed, page)
+    rows = cut(bound, seed, Drawn.at(bound, seed, page, np.full_like(page, step)))
 
     selection = Selection(steps, np.array([len(page)]), rows)
     pieces, held = pieces_of(bound, selection)

@@ -100,12 +100,15 @@ def forecast(
         runs_out = runs_out if skipped else tally.runs_out  # rows do not come as drawn
         plan = replace(bound.plan, settings=replace(settings, bucket_steps=0))
         unbucketed = _walk(dataclasses.replace(bound, plan=plan), steps, batching).padding
-    targets, notes = _targets(bound, steps, tally.rows)
+    targets, notes = _targets(bound, steps, tally)
+    whole_rows = (
+        tally.tokens / settings.max_seq_len if settings.max_seq_len else tally.rows
+    ).tolist()
     sources = {
         source.pin.name: SourceForecast(
             rows=int(tally.rows[i]),
             tokens=int(tally.tokens[i]),
-            passes=ordering.blend.passes.done(i, int(tally.rows[i])),
+            passes=ordering.blend.passes.done(i, whole_rows[i]),
             runs_out_at_step=runs_out.get(i),
             remainder_tokens=source.layout.remainder_tokens,
             loss_tokens=int(targets[i]),
@@ -156,23 +159,34 @@ def _dropped_rows(ordering: Ordering, steps: range) -> int:
         return 0
     unskipped = [replace(phase, skip_to=0) for phase in plan.phases]
     whole = make_timeline(plan.settings, unskipped, ordering.timeline.epochs)
-    return _reached(ordering, steps) - whole.rows(steps)
+    group = whole.group(len(steps))  # the steps may end inside one
+    before = range(group.start)
+    return whole.rows_before(_reached(ordering, before)) - whole.rows(before)
 
 
 def _reckon(ordering: Ordering, steps: range) -> _Tally:
     """Rows are all alike, so this is arithmetic. Only the dropped ones are gone through."""
     timeline = ordering.timeline
-    rows = np.zeros_like(ordering.sizes)
+    tally = _Tally(np.zeros_like(ordering.sizes), np.zeros_like(ordering.sizes, object))
+
+    def counts(positions: range) -> Ints:
+        return ordering.counts(positions.stop) - ordering.counts(positions.start)
+
     for run in timeline.delivered(steps):
-        extent = timeline.extent(run)
-        rows += ordering.counts(extent.stop) - ordering.counts(extent.start)
+        rows = counts(timeline.extent(run))
         tails, length = timeline.dropped(run)
         dropped = len(tails) * length
         for first in range(0, dropped, _ROWS_AT_ONCE):
             tail, places = np.divmod(np.arange(first, min(first + _ROWS_AT_ONCE, dropped)), length)
             sources, _ = ordering.rows(0, tails.start + tail * tails.step + places)
             rows -= np.bincount(sources, minlength=len(rows))
-    return _Tally(rows, rows.astype(object) * ordering.plan.settings.seq_len)
+        first_group, last_group = timeline.group(run.start), timeline.group(run[-1])
+        rows *= len(first_group)  # as pieces, of which the first and last groups may lack some
+        rows -= counts(timeline.span(run.start)) * (run.start - first_group.start)
+        rows -= counts(timeline.span(run[-1])) * (last_group.stop - run.stop)
+        tally.rows += rows
+        tally.tokens += rows.astype(object) * ordering.seq_len(run.start)
+    return tally
 
 
 def _walk(bound: BoundPlan, steps: range, batching: _Batching) -> _Tally:
@@ -192,14 +206,15 @@ def _walk(bound: BoundPlan, steps: range, batching: _Batching) -> _Tally:
     return tally
 
 
-def _targets(bound: BoundPlan, steps: range, rows: Ints) -> tuple[Ints, list[str]]:
-    """Those of each source, which gives this many rows, and what keeps them from being exact."""
+def _targets(bound: BoundPlan, steps: range, tally: _Tally) -> tuple[Ints, list[str]]:
+    """Those of each source, and what keeps them from being exact."""
+    rows = tally.rows
     settings = bound.settings
     notes = []
     if settings.mask_repeats:
         notes.append("mask_repeats will remove more, which only reading the tokens can tell")
     full_rows = LAYOUTS[settings.layout].full_rows
-    most = rows.astype(object) * (settings.width - 1)
+    most = tally.tokens.astype(object) - rows * (not settings.shift)
     if full_rows and not (settings.document_mask or bound.quarantine or bound.plan.masked):
         return most, notes
     # Other layouts go through every row anyway. For full rows, that would be the only slow part.
@@ -209,18 +224,20 @@ def _targets(bound: BoundPlan, steps: range, rows: Ints) -> tuple[Ints, list[str
             "it is estimated from steps spread through the run, which is too long to count"
         )
         selections = _sample(bound, steps)
-    seen = np.zeros_like(rows)
+    seen = np.zeros_like(rows)  # of `most`
     targets = np.zeros_like(rows)
     for selection in selections:
-        sources = selection.rows.sources
-        seen += np.bincount(sources, minlength=len(rows))
-        np.add.at(targets, sources, outline(bound, settings.seed, selection).loss_tokens())
-    return np.where(seen > 0, targets.astype(object) * rows // np.maximum(seen, 1), most), notes
+        own = selection.rows
+        np.add.at(seen, own.sources, own.spans.row_lengths - 1)
+        np.add.at(targets, own.sources, outline(bound, settings.seed, selection).loss_tokens())
+    if not full_rows:
+        return targets, notes
+    return np.where(seen > 0, targets.astype(object) * most // np.maximum(seen, 1), most), notes
 
 
 def _sample(bound: BoundPlan, steps: range) -> Iterator[Selection]:
     """Short runs of steps at even intervals, each as long as the others."""
-    largest = max(bound.ordering.batch_sizes(0, len(steps)))
+    largest = max(bound.ordering.shapes(0, len(steps))).rows
     places = min(_SAMPLED_PLACES, len(steps))
     length = min(ceil_div(_MOST_ROWS_COUNTED, 4 * places * largest), len(steps) // places)
     for place in range(places):

@@ -115,7 +115,7 @@ def through_next_pass(bound: BoundPlan, source: int, step: int) -> range:
     now = min(timeline.start(min(step, ordering.ready_steps)), timeline.end)
     stop = timeline.step_from(ordering.after_next_pass(source, now))
     if 0 < stop <= ordering.ready_steps:
-        stop = ordering.bucket_group(stop - 1).stop
+        stop = ordering.group(stop - 1).stop
     return range(min(stop, ordering.ready_steps))
 
 

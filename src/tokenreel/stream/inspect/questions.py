@@ -3,7 +3,8 @@
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
-from tokenreel.stream.amend import Amended, Amendment, amend
+from tokenreel.stream.amend.amendment import Amended, Amendment
+from tokenreel.stream.amend.apply import amend
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.digest import Digest, DigestQuery, digest_steps
 from tokenreel.stream.inspect.explain import Explanation, StepQuery, explain
@@ -32,7 +33,7 @@ QUESTIONS = {
             Amendment,
             Amended,
             amend,
-            needs=lambda change: {"cut_conversations"} if change.cut_conversations else set(),
+            needs=lambda change: change.features,
         ),
         Question("ExplainStep", StepQuery, Explanation, explain, has_text=True),
         Question(

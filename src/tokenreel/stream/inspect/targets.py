@@ -44,10 +44,9 @@ def count_targets(bound: BoundPlan, query: TargetsQuery) -> Targets:
     """Ranks that ask about neighbouring steps get the same stretch, which is counted once."""
     ordering = bound.ordering
     ordering.check_steps(range(query.step, query.step + 1))
-    rows = _MOST_ROWS
+    count = min(_MOST_ROWS // max(ordering.shapes(0, None)).rows, _MOST_STEPS) or 1
     if bound.settings.mask_repeats:
-        rows = min(rows, _MOST_TOKENS_READ // bound.settings.width)
-    count = min(max(rows // max(ordering.batch_sizes(0, None)), 1), _MOST_STEPS)
+        count = min(_MOST_TOKENS_READ // ordering.largest(0, None).tokens, count) or 1
     first = query.step - query.step % count
     steps = range(first, min(first + count, ordering.ready_steps))
     targets = bound.remembered(("targets", steps), lambda: _counted(bound, steps))

@@ -20,7 +20,7 @@ class Documents(Indexed):
     def check(cls, settings: Settings) -> None:
         super().check(settings)
         require(
-            not any(change.tokens for change in settings.schedule),
+            not any(change.tokens or change.ramp_tokens for change in settings.schedule),
             "rows of layout='documents' vary in length, so schedule by `step`, not `tokens`.",
         )
 

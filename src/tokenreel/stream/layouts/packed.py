@@ -9,21 +9,26 @@ from tokenreel.stream.settings import Settings
 
 
 class Packed(Layout):
-    """Row i starts at token `i * seq_len`. With `shift`, neighbours share one token."""
+    """Row i starts at token `i * seq_len`. With `shift`, neighbours share one token.
+
+    With `max_seq_len`, these are the whole rows, of that length.
+    """
 
     full_rows = True
 
     def __init__(self, array: TokenArray, settings: Settings) -> None:
         super().__init__(array, settings)
+        self._length = settings.whole_seq_len
+        self._width = self._length + settings.shift
         inputs = max(array.tokens - settings.shift, 0)
-        self.rows, self.remainder_tokens = divmod(inputs, settings.seq_len)
+        self.rows, self.remainder_tokens = divmod(inputs, self._length)
 
     def cut(self, first_shards: Ints, ids: Ints) -> Spans:
-        starts = self._array.token_starts[first_shards] + ids * self._settings.seq_len
-        return Spans(np.ones_like(ids), starts, np.full_like(ids, self._settings.width))
+        starts = self._array.token_starts[first_shards] + ids * self._length
+        return Spans(np.ones_like(ids), starts, np.full_like(ids, self._width))
 
     def cuts(self, starts: Ints, stops: Ints) -> Bools:
-        cut: Bools = stops - starts + starts % self._settings.seq_len > self._settings.width
+        cut: Bools = stops - starts + starts % self._length > self._width
         return cut
 
     def rows_with(self, document: int) -> Ints:
@@ -37,6 +42,5 @@ class Packed(Layout):
         return spans._replace(lengths=spans.lengths - self._settings.shift)
 
     def _rows_between(self, start: int, stop: int) -> Ints:
-        seq_len = self._settings.seq_len
-        first = max(start - self._settings.shift, 0) // seq_len
-        return np.arange(first, min(ceil_div(stop, seq_len), self.rows))
+        first = max(start - self._settings.shift, 0) // self._length
+        return np.arange(first, min(ceil_div(stop, self._length), self.rows))

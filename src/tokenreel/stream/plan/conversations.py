@@ -8,13 +8,15 @@ import numpy as np
 from tokenreel.store.manifest import Masking
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.snapshot import Snapshot
+from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan.pins import Pinned
 from tokenreel.stream.settings import Settings
 
 
 def cuts_in(source: Pinned, snapshot: Snapshot, settings: Settings) -> str:
     """Why the run is refused, or nothing."""
-    pin, array, layout = source
+    pin, array, _ = source
+    layout = LAYOUTS[settings.layout](array, settings) if source.layout.full_rows else source.layout
     room = layout.whole_tokens
     longest = snapshot.header.masked.get(pin.source, Masking()).max_tokens
     if settings.cut_conversations or (longest and longest <= room):

@@ -11,17 +11,17 @@ _ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.a
 
 COUNT_TARGETS = "count_targets"  # a server answers CountTargets
 LOCATE_MANY = "locate_many"  # its LocateDocument takes `wanted`
+RAMPS = "ramps"  # a schedule or an amendment has a ramp, or an amendment has a schedule
 MASKS = "masks"  # a source has loss masks
-FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY, MASKS])  # all of this release
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY, MASKS, RAMPS])
 
 
 def needed_by(run: Settings | Plan) -> frozenset[str]:
     """The features without which this run's batches would be different."""
     if isinstance(run, Plan):
         return needed_by(run.settings) | ({MASKS} if run.masked else set())
-    return frozenset(
-        name for name in _ADDED_SETTINGS if getattr(run, name) != DECLARED[name].default
-    )
+    changed = (name for name in _ADDED_SETTINGS if getattr(run, name) != DECLARED[name].default)
+    return frozenset([*changed, *(RAMPS for change in run.schedule if change.ramps)])
 
 
 def stated(settings: Settings) -> dict[str, Any]:

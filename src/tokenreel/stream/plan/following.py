@@ -41,17 +41,21 @@ class GrowingOrdering(Ordering):
         settings = self.plan.settings
         timeline = self.timeline
         known_rows = sum(pin.rows for pin in self.plan.pins)
-        steps = timeline.step_from(min(self._final_rows() + 1, known_rows)) - 1
-        if settings.epoch_end == "drop":  # the epoch must be known to have one more whole step
-            steps = min(steps, timeline.step_from(known_rows + 1) - 2)
-        return self._whole_groups(steps)
+
+        def group_before(step: int) -> int:
+            return timeline.group(step - 1).start if step else 0
+
+        steps = group_before(timeline.step_from(min(self._final_rows() + 1, known_rows)))
+        if settings.epoch_end == "drop":  # the epoch must be known to have one more whole group
+            steps = min(steps, group_before(group_before(timeline.step_from(known_rows + 1))))
+        return self._whole_windows(steps)
 
     @functools.cached_property
     def ready_steps(self) -> int:
         """A step waits until it is known whether it is the last, so that all ranks hear alike."""
         if self._end_is_final:
             return self.settled_steps
-        return self._whole_groups(min(self.settled_steps, self.timeline.steps - 1))
+        return self._whole_windows(min(self.settled_steps, self.timeline.steps - 1))
 
     def epoch_steps(self, epoch: int, max_steps: int | None) -> range:
         raise LengthUnknownError(
@@ -63,7 +67,7 @@ class GrowingOrdering(Ordering):
         return self.timeline.batch_size(step)  # a short one waits for the build's end
 
     def step_at(self, cursor: Cursor) -> int:
-        if cursor.epoch or cursor.offset > self.timeline.start(self.settled_steps):
+        if cursor.epoch or cursor.offset > self.timeline.cursor(0, self.settled_steps).offset:
             raise self._not_built(f"epoch {cursor.epoch}, offset {cursor.offset}")
         return super().step_at(cursor)
 
@@ -84,7 +88,7 @@ class GrowingOrdering(Ordering):
         spare = self.counts(self.blend.end) < self.sizes
         return all(left for left, pin in zip(spare, self.plan.pins, strict=True) if pin.growing)
 
-    def _whole_groups(self, steps: int) -> int:
+    def _whole_windows(self, steps: int) -> int:
         group = self.plan.settings.bucket_steps
         if not group or steps <= 0:
             return max(steps, 0)

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenreel.arrays import Ints, ceil_div
 from tokenreel.errors import UsageError, require
@@ -17,6 +19,17 @@ from tokenreel.stream.plan.plan import Phase, Plan
 from tokenreel.stream.settings import MAX_LEAVING, Settings
 
 _INVERTED_AT_ONCE = 2**16
+
+
+class Shape(NamedTuple):
+    """The size of a full step, over all ranks."""
+
+    rows: int
+    width: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.width
 
 
 class Ordering:
@@ -50,8 +63,26 @@ class Ordering:
 
     @functools.cached_property
     def phase_steps(self) -> list[int]:
-        """Where the weights or the batch size change."""
+        """Where the weights, the batch size or the length change."""
         return [self.timeline.step_from(p.start) for p in self.plan.phases if p.reorders]
+
+    def step_of(self, phase: Phase) -> int:
+        """The first that a phase applies to."""
+        group = self.timeline.group(self.timeline.step_from(phase.start))
+        return min(group.start + phase.steps_before, group.stop)
+
+    def seq_len(self, step: int) -> int:
+        return self.plan.settings.whole_seq_len // len(self.timeline.group(step))
+
+    def settings_at(self, step: int) -> Settings:
+        """The plan's, with the length of that step's rows."""
+        settings = self.plan.settings
+        return replace(settings, seq_len=self.seq_len(step)) if settings.max_seq_len else settings
+
+    def tokens(self, steps: range) -> int:
+        """How many consecutive steps deliver, counting any padding."""
+        runs = self.timeline.delivered(steps)
+        return sum(self.timeline.rows(run) * self.seq_len(run.start) for run in runs)
 
     def ended_by(self, step: int, max_steps: int | None) -> bool:
         """Whether the run is known to end before a step: at its limit, or with its sources."""
@@ -105,20 +136,29 @@ class Ordering:
     def source_keys(self, seed: int, purpose: str) -> Keys:
         return _source_keys(seed, purpose, self._names)
 
-    def bucket_group(self, step: int) -> range:
-        """The steps among which `bucket_steps` may move this one's rows. Without it, just this."""
-        return self.timeline.group(step, self.plan.settings.bucket_steps or 1, self.phase_steps)
+    def group(self, step: int) -> range:
+        """The steps that share their positions with this one, by bucketing or as pieces of rows."""
+        if size := self.plan.settings.bucket_steps:
+            return self.timeline.window(step, size, self.phase_steps)
+        return self.timeline.group(step)
 
     def epoch_steps(self, epoch: int, max_steps: int | None) -> range:
         require(epoch >= 0, f"there is no epoch {epoch}. Epochs count from 0.")
         steps = self.timeline.epoch_steps(epoch)
         return steps if max_steps is None else steps[: max(max_steps - steps.start, 0)]
 
-    def batch_sizes(self, step: int, max_steps: int | None) -> set[int]:
+    def shapes(self, step: int, max_steps: int | None) -> set[Shape]:
         """Those of the steps still to be delivered, or else that of this step."""
         timeline = self.timeline
-        runs = timeline.delivered(range(step, MAX_POSITION if max_steps is None else max_steps))
-        return {timeline.batch_size(run.start) for run in runs} or {timeline.batch_size(step)}
+        runs = timeline.delivered(range(step, timeline.steps if max_steps is None else max_steps))
+        firsts = [run.start for run in runs] or [step]
+        return {
+            Shape(timeline.batch_size(first), self.settings_at(first).width) for first in firsts
+        }
+
+    def largest(self, step: int, max_steps: int | None) -> Shape:
+        """Of `shapes`, the one with the most tokens."""
+        return max(self.shapes(step, max_steps), key=lambda shape: shape.tokens)
 
     def step_rows(self, step: int) -> int:
         """Over all ranks."""
@@ -176,12 +216,14 @@ class Ordering:
 def make_timeline(
     settings: Settings, phases: Sequence[Phase], epochs: Epochs, end: int = MAX_POSITION
 ) -> Timeline:
-    sizes = [Resize(0, settings.global_batch_size)]
+    longest = settings.whole_seq_len
+    sizes = [Resize(0, settings.global_batch_size, pieces=longest // settings.seq_len)]
     for phase in phases:
-        if phase.global_batch_size or phase.revives:
+        if phase.global_batch_size or phase.seq_len or phase.revives:
             size = phase.global_batch_size or sizes[-1].batch_size
-            sizes.append(Resize(phase.start, size, phase.revives))
-    skips = [range(phase.start, phase.skip_to) for phase in phases if phase.skip_to]
+            pieces = longest // phase.seq_len if phase.seq_len else sizes[-1].pieces
+            sizes.append(Resize(phase.start, size, phase.revives, pieces))
+    skips = [phase.skip for phase in phases if phase.skip_to]
     return Timeline(epochs, sizes, settings.epoch_end, end, skips)
 
 

@@ -130,9 +130,11 @@ def too_small(pin: Pin, settings: Settings) -> UsageError | NotFoundError:
             f"source {pin.name!r} has no {settings.split} documents. Build the dataset with "
             f"--{settings.split} FRACTION, or a larger one."
         )
+    length = "max_seq_len" if settings.max_seq_len else "seq_len"
     return UsageError(
         f"source {pin.name!r} has {pin.tokens:,} {settings.split} tokens, too few for one row of "
-        f"{settings.width}. Use a shorter seq_len, or leave it out with `sources` or `weights`."
+        f"{settings.whole_seq_len + settings.shift}. Use a shorter {length}, or leave it out with "
+        "`sources` or `weights`."
     )
 
 

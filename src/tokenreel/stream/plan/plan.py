@@ -8,16 +8,20 @@ import msgspec
 
 from tokenreel.errors import require
 from tokenreel.order.mixture import MAX_POSITION, MAX_WEIGHT
+from tokenreel.order.timeline import Skip
 from tokenreel.store.manifest import Count
 from tokenreel.stream.plan.sources import SourceRef
 from tokenreel.stream.settings import (
     MAX_BATCH_ROWS,
     MAX_PHASES,
+    MAX_PIECES,
     MAX_QUARANTINED,
     MAX_SOURCES,
     Settings,
 )
 from tokenreel.values import Value, digest
+
+_InGroup = Annotated[int, msgspec.Meta(ge=0, lt=MAX_PIECES)]
 
 
 class Steps(Value, frozen=True):
@@ -71,19 +75,35 @@ class Pin(Value, frozen=True, kw_only=True):
 
 
 class Phase(Value, frozen=True, kw_only=True, omit_defaults=True):
-    """What changes at a position of the global order. What is left empty stays as it was."""
+    """What changes at a position of the global order. What is left empty stays as it was.
+
+    With `max_seq_len`, several steps share their positions. A skip or a quarantine may start or end
+    among those, but nothing else can.
+    """
 
     start: Count = 0
     weights: tuple[Count, ...] = ()  # (pins,)
     rows: tuple[Count, ...] = ()  # (pins,) how many of each one's rows are read; by default, all
     global_batch_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH_ROWS)] = 0
+    seq_len: Count = 0
     revives: bool = False  # the run had ended here, inside a step, which stays short
     skip_to: Count = 0  # the steps from here up to that position are not delivered
     quarantine: tuple[DocumentRef, ...] = ()
+    steps_before: _InGroup = 0  # how many of the steps at `start` come before it
+    steps_after: _InGroup = 0  # how many of those that end at `skip_to` are delivered after all
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """What phases are sorted by."""
+        return self.start, self.steps_before
 
     @property
     def reorders(self) -> bool:
-        return bool(self.weights or self.global_batch_size)
+        return bool(self.weights or self.global_batch_size or self.seq_len)
+
+    @property
+    def skip(self) -> Skip:
+        return Skip(range(self.start, self.skip_to), self.steps_before, self.steps_after)
 
 
 class Plan(Value, frozen=True, dict=True):
@@ -96,15 +116,16 @@ class Plan(Value, frozen=True, dict=True):
 
     def __post_init__(self) -> None:
         names = self.names
-        starts = [phase.start for phase in self.phases]
+        places = [phase.place for phase in self.phases]
         require(
             self.settings.shuffle
             and self.settings.pad_id is not None
             and names == sorted(set(names))
             and not any(pin.barren for pin in self.pins)
             and sum(pin.rows for pin in self.pins) <= MAX_POSITION
-            and starts[0] == 0
-            and all(a < b <= MAX_POSITION for a, b in itertools.pairwise(starts))
+            and places[0] == (0, 0)
+            and all(a < b and b[0] <= MAX_POSITION for a, b in itertools.pairwise(places))
+            and all(_suits(phase, self.settings) for phase in self.phases)
             and self.phases[0].weights
             and all(_fits(phase, self.pins) for phase in self.phases)
             and sum(len(phase.quarantine) for phase in self.phases) <= MAX_QUARANTINED
@@ -146,3 +167,10 @@ def _fits(phase: Phase, pins: tuple[Pin, ...]) -> bool:
             for rows, pin, weight in zip(phase.rows, pins, phase.weights, strict=False)
         )
     )
+
+
+def _suits(phase: Phase, settings: Settings) -> bool:
+    if not (longest := settings.max_seq_len):
+        return not (phase.seq_len or phase.steps_before or phase.steps_after)
+    pieces, spare = divmod(longest, phase.seq_len or longest)
+    return not spare and pieces <= MAX_PIECES and not (phase.steps_before and phase.reorders)

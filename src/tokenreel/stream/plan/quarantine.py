@@ -22,7 +22,7 @@ class Quarantine:
         counts = np.diff(bases).tolist()
         since: dict[int, int] = {}
         for phase in plan.phases:
-            step = ordering.timeline.step_from(phase.start)
+            step = ordering.step_of(phase)
             for ref in phase.quarantine:
                 source = sources[ref.source]
                 if ref.number < counts[source]:

@@ -6,22 +6,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenreel.arrays import ceil_div
-from tokenreel.errors import NotFoundError, UsageError, require
+from tokenreel.errors import NotFoundError, require
 from tokenreel.order.epochs import Epochs
-from tokenreel.order.mixture import MAX_POSITION, integer_weights
-from tokenreel.order.timeline import Timeline
+from tokenreel.order.mixture import integer_weights
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.manifest import Build
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.plan import following, listed
-from tokenreel.stream.plan.ordering import make_timeline, subset_sizes
+from tokenreel.stream.plan.ordering import subset_sizes
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
 from tokenreel.stream.plan.plan import Phase, Pin, Plan
+from tokenreel.stream.plan.schedule import Phases, Timing, apply_in_turn
 from tokenreel.stream.plan.sources import SourceRef, named_sources, spelled_sources
 from tokenreel.stream.plan.vocabularies import check_same_vocabulary
-from tokenreel.stream.settings import MAX_WEIGHTS, Settings, scheduled_weights
+from tokenreel.stream.settings import MAX_WEIGHTS, Change, Settings, scheduled_weights
 from tokenreel.wording import suggest
 
 Weights = Mapping[str, float]
@@ -148,33 +147,18 @@ def _phases(pins: list[Pin], weights: Weights | None, settings: Settings) -> tup
         following.check_sizes_known(pins)
     sizes = subset_sizes([pin.rows or 1 for pin in pins], settings.max_rows).tolist()
     first = integers(weights) if weights else by_size(sizes, settings.temperature or 1)
-    phases = [Phase(weights=first)]
     epochs = Epochs([(0, listed.epoch_rows(settings, sum(sizes)))])
-    timeline = None
-    for change in settings.schedule:
-        if not timeline or phases[-1].global_batch_size:
-            timeline = make_timeline(settings, phases, epochs)
-        step = change.step or _step_after(int(change.tokens or 0), timeline, settings)
-        start = timeline.start(step)
-        if not phases[-1].start < start <= MAX_POSITION:
-            raise UsageError(
-                "each entry of the schedule must fall in a later step than the one before it, "
-                f"and within {MAX_POSITION:,} rows. Check entry {len(phases)}."
-            )
-        mix = integers(change.weights) if change.weights else ()
-        size = change.global_batch_size or 0
-        phases.append(Phase(start=start, weights=mix, global_batch_size=size))
-    return tuple(phases)
+    phases = Phases(settings, [Phase(weights=first)], epochs)
 
+    def apply(change: Change, timing: Timing) -> Phases:
+        target = Phase(
+            start=phases.boundary(timing.step),
+            weights=integers(change.weights) if change.weights else (),
+            global_batch_size=change.global_batch_size or 0,
+            seq_len=change.seq_len or 0,
+        )
+        phases.move(target, timing)
+        return phases
 
-def _step_after(tokens: int, timeline: Timeline, settings: Settings) -> int:
-    """The first step with at least `tokens` tokens before it, counting seq_len for each row."""
-    rows = ceil_div(tokens, settings.seq_len)
-    if settings.epoch_end != "drop":
-        return timeline.step_from(rows)
-    for run in timeline.delivered(range(timeline.steps)):
-        size = timeline.batch_size(run.start)
-        if rows <= len(run) * size:
-            return run.start + ceil_div(rows, size)
-        rows -= len(run) * size
-    return timeline.steps + 2
+    apply_in_turn(settings.schedule, phases, apply)
+    return phases.all

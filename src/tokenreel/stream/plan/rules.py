@@ -9,7 +9,7 @@ from tokenreel.errors import UsageError, require
 from tokenreel.parsing import read_mapping
 from tokenreel.store.snapshot import check_split
 from tokenreel.stream.layouts import LAYOUTS
-from tokenreel.stream.plan import following, listed
+from tokenreel.stream.plan import following, lengths, listed
 from tokenreel.stream.plan.sources import named_sources
 from tokenreel.stream.settings import (
     DECLARED,
@@ -23,21 +23,21 @@ from tokenreel.stream.settings import (
 from tokenreel.values import check_text, convert, plain
 from tokenreel.wording import suggest
 
+Given = Settings | Mapping[str, Any] | str | os.PathLike[str] | None
 
-def make_settings(
-    base: Settings | Mapping[str, Any] | str | os.PathLike[str] | None,
-    overrides: Mapping[str, Any],
-) -> Settings:
+
+def settings_fields(given: Given) -> dict[str, Any]:
+    if isinstance(given, str | os.PathLike):
+        return read_mapping(given)
+    if not isinstance(given, Settings | Mapping | None):
+        raise UsageError(f"settings is {given!r}. Give a Settings value or a YAML file's path.")
+    return dict(plain(given or {}))
+
+
+def make_settings(base: Given, overrides: Mapping[str, Any]) -> Settings:
     """Checked settings, from a value or a file with `overrides` on top."""
-    if isinstance(base, str | os.PathLike):
-        what = str(base)
-        fields = read_mapping(base)
-    elif isinstance(base, Settings | Mapping | None):
-        what = "settings"
-        fields = plain(base or {})
-    else:
-        raise UsageError(f"settings is {base!r}. Give a Settings value or a YAML file's path.")
-    fields |= overrides
+    what = str(base) if isinstance(base, str | os.PathLike) else "settings"
+    fields = settings_fields(base) | dict(overrides)
     for name, setting in DECLARED.items():
         value = fields.get(name)
         if setting.choices and value is not None and value not in setting.choices:
@@ -67,6 +67,7 @@ def check_settings(settings: Settings) -> None:
         settings.mix_blocks == 1 or settings.shuffle == "block",
         "`mix_blocks` mixes permuted blocks, so it needs shuffle='block'.",
     )
+    lengths.check_settings(settings)
     listed.check_settings(settings)
     following.check_settings(settings)
 

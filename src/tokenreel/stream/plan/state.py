@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from tokenreel.errors import MismatchError, TokenreelError, UsageError
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.plan.features import needed_by, stated
+from tokenreel.stream.plan.lengths import NEW_STAGE
 from tokenreel.stream.plan.listed import list_hash, with_list_hashed
 from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.rules import check_settings
 from tokenreel.stream.plan.sources import SourceRef, named_sources
+from tokenreel.stream.plan.written import as_written
 from tokenreel.stream.settings import Resume, Settings, resumed_as
 from tokenreel.values import Value, convert, plain
 
@@ -85,8 +87,14 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     saved, cursor = read_state(state)
     was = saved.settings
     now = _with_leave_given(current.settings, was)
-    if now.global_batch_size in {phase.global_batch_size for phase in saved.phases}:
-        now = replace(now, global_batch_size=was.global_batch_size)  # the run has come to it
+    for name in ("global_batch_size", "seq_len"):
+        if getattr(now, name) in {getattr(phase, name) for phase in saved.phases}:
+            now = replace(now, **{name: getattr(was, name)})  # the run has come to it
+    if was.whole_seq_len != now.whole_seq_len and was.seq_len != now.seq_len:
+        raise MismatchError(
+            f"cannot resume: seq_len was {was.seq_len} in the checkpoint and is {now.seq_len} now. "
+            f"Use the saved value, {was.seq_len}. {NEW_STAGE}"
+        )
     for name in resumed_as(Resume.SAME):
         if getattr(was, name) != getattr(now, name):
             raise _differs(name, getattr(was, name), getattr(now, name))
@@ -124,7 +132,7 @@ def _check_mixing(saved: Plan, current: Plan) -> None:
             asked = sorted(named_sources(now))
             same = asked == sorted(named_sources(was)) or saved.names in (current.names, asked)
         if not same:
-            raise _differs(name, plain(getattr(was, name)), plain(getattr(now, name)))
+            raise _differs(name, getattr(was, name), getattr(now, name))
 
 
 def _moved_pins(saved: Plan, current: Plan) -> tuple[Pin, ...]:
@@ -141,9 +149,10 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _differs(name: str, was: object, now: object) -> MismatchError:
-    amendable = name in (*resumed_as(Resume.MIXING), "global_batch_size")
+    amendable = name in (*resumed_as(Resume.MIXING), "global_batch_size", "seq_len")
     then = ", and then `amend`" if amendable else ""
+    was, now = as_written(was), as_written(now)
     return MismatchError(
-        f"cannot resume: {name} was {was!r} in the checkpoint and is {now!r} now, so the run would "
-        f"not go on as it began. Use the saved value, {was!r}{then}, or start a new run."
+        f"cannot resume: {name} was {was} in the checkpoint and is {now} now, so the run would "
+        f"not go on as it began. Use the saved value, {was}{then}, or start a new run."
     )

@@ -79,7 +79,7 @@ class TokenColumns(NamedTuple):
 
 
 class RowBlock(NamedTuple):
-    """One rank's rows for consecutive steps of one batch size, unpadded, as columns."""
+    """One rank's rows for consecutive steps of one shape, unpadded, as columns."""
 
     steps: StepColumns
     rows: RowColumns

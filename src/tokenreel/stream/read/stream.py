@@ -10,6 +10,7 @@ from tokenreel.errors import UnavailableError, require
 from tokenreel.order.timeline import Cursor
 from tokenreel.stream.bound import Binder, BoundPlan
 from tokenreel.stream.plan.following import progress
+from tokenreel.stream.plan.ordering import Shape
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import ROW_BYTES, RowBlock
 from tokenreel.stream.read.outline import filled, outline
@@ -87,7 +88,7 @@ def stream(binder: Binder, request: Request, portions: Portions) -> Iterator[Row
 def read_steps(
     bound: BoundPlan, seed: int, steps: range, share: Share, portions: Portions
 ) -> Iterator[RowBlock]:
-    """No block crosses a skip or a change of batch size."""
+    """No block crosses a skip or a change of batch size or length."""
     unread = _unread(bound, seed, steps, share, portions)
     fill = functools.partial(filled, settings=bound.settings)
     return itertools.starmap(
@@ -99,20 +100,19 @@ def largest_step_bytes(binder: Binder, request: Request) -> int:
     """About the most that a block needs for one of a stream's steps."""
     bound = binder.bind(request.dataset, request.plan)
     first = (_ready_steps(bound, request.cursor, request.share, request.max_steps) or range(1))[0]
-    return _step_bytes(
-        bound, request.share, max(bound.ordering.batch_sizes(first, request.max_steps))
-    )
+    shapes = bound.ordering.shapes(first, request.max_steps)
+    return max(_step_bytes(bound, request.share, shape) for shape in shapes)
 
 
-def _step_bytes(bound: BoundPlan, share: Share, batch_size: int) -> int:
-    row = bound.settings.width * bound.array.dtype.itemsize + ROW_BYTES
-    return ceil_div(batch_size, share.world_size) * row
+def _step_bytes(bound: BoundPlan, share: Share, shape: Shape) -> int:
+    row = shape.width * bound.array.dtype.itemsize + ROW_BYTES
+    return ceil_div(shape.rows, share.world_size) * row
 
 
 def read_whole_steps(bound: BoundPlan, steps: range) -> Iterator[RowBlock]:
     """The rows of all ranks. Large steps come in several shares, one share after another."""
-    largest = max(bound.ordering.batch_sizes(steps.start, steps.stop))
-    tokens = largest * bound.settings.width
+    largest, width = bound.ordering.largest(steps.start, steps.stop)
+    tokens = largest * width
     require(
         tokens <= _MOST_WHOLE_TOKENS,
         f"this reads whole steps, which can have up to {_MOST_WHOLE_TOKENS:,} tokens.",
@@ -132,8 +132,8 @@ def _ready_steps(
         first = ordering.step_at(cursor)
     except UnavailableError:
         return None
-    for size in ordering.batch_sizes(first, max_steps):
-        share.check_readable(bound.settings, size)
+    for shape in ordering.shapes(first, max_steps):
+        share.check_readable(shape)
     stop = ordering.ready_steps if max_steps is None else min(ordering.ready_steps, max_steps)
     return range(first, max(first, stop))
 
@@ -144,7 +144,9 @@ def _unread(
     timeline = bound.ordering.timeline
     for run in timeline.delivered(steps):
         batch_size = timeline.batch_size(run.start)
-        size = _step_bytes(bound, share, batch_size)
+        size = _step_bytes(
+            bound, share, Shape(batch_size, bound.ordering.settings_at(run.start).width)
+        )
         draw = None
         while run:
             portion = ONE_STEP if run.start == steps.start else portions()

@@ -132,7 +132,7 @@ def _source(bound: BoundPlan, source: Pinned) -> _Source:
         return _Source(total, piece, total, 1)
     # Rows with neighbouring ids are neighbours in their shard, or else anywhere in it.
     margin = piece if source.layout.spans_a_row == 1 else int(shards.max())
-    block = settings.block_rows * _row_bytes(bound)
+    block = settings.block_rows * _row_bytes(bound) * settings.whole_seq_len / settings.seq_len
     if settings.shuffle == "block":
         in_use = min(settings.mix_blocks * (block + margin), total)
         return _Source(total, piece, round(in_use), (block + margin) / block)
@@ -141,7 +141,8 @@ def _source(bound: BoundPlan, source: Pinned) -> _Source:
 
 
 def _row_bytes(bound: BoundPlan) -> float:
-    return bound.array.tokens * bound.array.dtype.itemsize / max(bound.layout.rows, 1)
+    rows = max(bound.layout.rows, 1) * bound.settings.whole_seq_len / bound.settings.seq_len
+    return bound.array.tokens * bound.array.dtype.itemsize / rows
 
 
 def _is_unchecked(bound: BoundPlan) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenreel.arrays import Ints, starts_of
+from tokenreel.arrays import NONE, Ints, starts_of
 from tokenreel.order.keys import as_keys, derive
 from tokenreel.store.array import Pieces, TokenArray
 from tokenreel.stream.bound import BoundPlan
@@ -32,24 +32,27 @@ class Drawn(NamedTuple):
 
     positions: Ints  # (rows,)
     sources: Ints  # (rows,)
-    ids: Ints  # (rows,)
+    ids: Ints  # (rows,) of whole rows
+    steps: Ints  # (rows,) with `max_seq_len`, each has a piece of its row, and this says which
 
     @classmethod
-    def at(cls, bound: BoundPlan, seed: int, positions: Ints) -> "Drawn":
-        return cls(positions, *bound.ordering.rows(seed, positions))
+    def at(cls, bound: BoundPlan, seed: int, positions: Ints, steps: Ints = NONE) -> "Drawn":
+        return cls(positions, *bound.ordering.rows(seed, positions), steps)
 
     def part(self, first: int, stop: int) -> "Drawn":
         return Drawn._make(column[first:stop] for column in self)
 
 
-def rows_at(bound: BoundPlan, seed: int, positions: Ints) -> Rows:
-    return cut(bound, seed, Drawn.at(bound, seed, positions))
-
-
 def cut(bound: BoundPlan, seed: int, drawn: Drawn) -> Rows:
     ordering = bound.ordering
-    positions, sources, ids = drawn
+    positions, sources, ids, steps = drawn
     spans = bound.layout.cut(bound.shard_bases[sources], ids)
+    if longest := bound.settings.max_seq_len:
+        piece, pieces = ordering.timeline.pieces_of(steps)
+        seq_len = longest // pieces
+        starts = spans.starts + piece * seq_len
+        spans = spans._replace(starts=starts, lengths=seq_len + bound.settings.shift)
+        ids = ids * pieces + piece
     if not bound.settings.crop:
         return Rows(sources, ids, spans, np.zeros_like(ids))
     epochs, _ = ordering.timeline.epochs.places(positions)

@@ -6,7 +6,7 @@ import msgspec
 
 from tokenreel.arrays import Ints, ranges
 from tokenreel.errors import UsageError, require
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.plan.ordering import Shape
 
 MAX_STEP_TOKENS = 2**26  # for one rank
 
@@ -52,12 +52,10 @@ class Share(NamedTuple):
                 f"does not divide. Use a divisor of {rows}."
             )
 
-    def check_readable(
-        self, settings: Settings, batch_size: int, micro_batch_size: int | None = None
-    ) -> None:
+    def check_readable(self, shape: Shape, micro_batch_size: int | None = None) -> None:
         """As `check`, and refuse a part that is too large to read at once."""
-        self.check(batch_size, micro_batch_size)
-        tokens = batch_size // self.world_size * settings.width
+        self.check(shape.rows, micro_batch_size)
+        tokens = shape.tokens // self.world_size
         require(
             tokens <= MAX_STEP_TOKENS,
             f"one rank's step would have {tokens:,} tokens, and the limit is {MAX_STEP_TOKENS:,}. "

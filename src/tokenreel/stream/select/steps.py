@@ -8,7 +8,7 @@ from tokenreel.arrays import Ints, starts_of
 from tokenreel.order.keys import derive, root_key
 from tokenreel.order.permutation import permute
 from tokenreel.stream.bound import BoundPlan
-from tokenreel.stream.select.rows import Drawn, Rows, cut, rows_at
+from tokenreel.stream.select.rows import Drawn, Rows, cut
 from tokenreel.stream.select.share import Share
 
 
@@ -30,7 +30,8 @@ class Draw(NamedTuple):
     @classmethod
     def of(cls, bound: BoundPlan, seed: int, steps: range, share: Share) -> "Draw":
         step_rows, positions = positions_of(bound, seed, steps, share)
-        return cls(steps, starts_of(step_rows), Drawn.at(bound, seed, positions))
+        numbers = np.repeat(np.arange(steps.start, steps.stop), step_rows)
+        return cls(steps, starts_of(step_rows), Drawn.at(bound, seed, positions, numbers))
 
     def selection(self, bound: BoundPlan, seed: int, steps: range) -> Selection:
         """Of some of its steps."""
@@ -51,7 +52,7 @@ def positions_of(bound: BoundPlan, seed: int, steps: range, share: Share) -> tup
 
 
 def places_of(bound: BoundPlan, seed: int, positions: Ints) -> tuple[Ints, Ints]:
-    """The inverse of `positions_of`: each one's step, or -1 if none has it, and its row there."""
+    """The inverse of `positions_of`: each one's first step, or -1 if it has none, and its row."""
     timeline = bound.ordering.timeline
     steps = timeline.steps_with(positions)
     rows = positions - timeline.spans_of(np.maximum(steps, 0))[0]
@@ -61,7 +62,7 @@ def places_of(bound: BoundPlan, seed: int, positions: Ints) -> tuple[Ints, Ints]
         drawn_for = steps[left]
         done = 0
         while done < len(left):
-            group = bound.ordering.bucket_group(int(drawn_for[done]))
+            group = bound.ordering.group(int(drawn_for[done]))
             own = left[done : drawn_for.searchsorted(group.stop)]
             slots = _slots(bound, seed, group)[positions[own] - timeline.start(group.start)]
             later, rows[own] = np.divmod(slots, timeline.batch_size(group.start))
@@ -82,7 +83,7 @@ def _bucketed(bound: BoundPlan, seed: int, steps: range, share: Share) -> tuple[
     step_rows, positions = [], []
     step = steps.start
     while step < steps.stop:
-        group = bound.ordering.bucket_group(step)
+        group = bound.ordering.group(step)
         batch_size = bound.ordering.timeline.batch_size(step)
         by_length = _sorted_by_length(bound, seed, group)
 
@@ -104,7 +105,7 @@ def _sorted_by_length(bound: BoundPlan, seed: int, group: range) -> Ints:
 
     def sort() -> Ints:
         positions = np.arange(extent.start, extent.stop)
-        lengths = rows_at(bound, seed, positions).spans.row_lengths
+        lengths = cut(bound, seed, Drawn.at(bound, seed, positions)).spans.row_lengths
         return positions[np.argsort(lengths, kind="stable")]
 
     return bound.remembered(("group", seed, group), sort)
