@@ -17,6 +17,7 @@ from tokenreel.builder.inputs.formats import place
 from tokenreel.builder.progress import Observer
 from tokenreel.builder.receipts import Reading, Receipt, Remaining
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.report import SKIPS
 from tokenreel.builder.units import Cutter, Lines
 from tokenreel.errors import InputError, TokenreelError
 from tokenreel.store.files import write_file
@@ -248,7 +249,7 @@ class Lane:
         stored = sum(piece.stored for piece in task.pieces)
         self._stored_left[task.feed] -= stored
         self._measured.update(stored=round(stored), size=sum(piece.size for piece in task.pieces))
-        self._measured["records"] += outcome.counts.get("records", 0)
+        self._measured.update({key: outcome.counts.get(key, 0) for key in ("records", *SKIPS)})
         for split, shard in outcome.shards.items():
             self._tokens[split] += shard.tokens
             written = sum(file.size for file in shard.files.values())
@@ -256,11 +257,14 @@ class Lane:
 
     def _end(self) -> None:
         if not self.tokens:
-            examples = self._shop.recipe.sources[self.name].has_examples
-            also = ", or was too long, or had nothing to train on" if examples else ""
+            fates = (
+                f"{self._measured[key]:,} {text}"
+                for key, text in SKIPS.items()
+                if self._measured[key]
+            )
             raise InputError(
                 f"source {self.name!r} has no documents: {self._measured['records']:,} records "
-                f"were read, and each was null, empty or broken{also}.{self._first_skipped}"
+                f"were read ({', '.join(fates) or 'it is empty'}).{self._first_skipped}"
             )
         self._shop.writer.end(self.name)
         self.ended = True

@@ -145,8 +145,12 @@ def _with_chat_options(recipe: Recipe, options: Mapping[str, Any], what: str) ->
     names = [name for name, source in recipe.sources.items() if source.has_examples]
     require(names, f"{what}: `{min(options)}` needs --chat, --prompt-key or --tokens-key.")
     fields = plain(recipe)
-    for source in map(fields["sources"].get, names):
-        source["chat"] = source.get("chat", {}) | dict(options)
+    limits = {key: options[key] for key in ("max_tokens", "too_long") if key in options}
+    for name in names:
+        source = fields["sources"][name]
+        only_ids = "tokens_key" in source and len(names) > 1  # which are not rendered
+        if own := limits if only_ids else options:
+            source["chat"] = source.get("chat", {}) | dict(own)
     return convert(fields, Recipe, what)
 
 

@@ -7,7 +7,7 @@ from tokenreel.store.manifest import SPLITS
 from tokenreel.store.snapshot import Info, Snapshot
 from tokenreel.values import Value
 
-_SKIPS = {
+SKIPS = {
     "null": "null",
     "empty": "empty or only whitespace",
     "no_tokens": "with no tokens",
@@ -21,8 +21,12 @@ _REMARKS = {
     "fim": "documents were rearranged for fill-in-the-middle",
     "surrogates": "records had lone surrogates, now U+FFFD",
     "truncated": "were truncated to max_tokens",
-    "typed_names": "conversations spell the name of a special token, which stays text",
-    "special_names": "texts hold the name of a special token, which stays text. If they were "
+    "typed_names": "with a special token's name typed in a message, where it stays text",
+    "reasoning_dropped": "whose last answer has reasoning that the template leaves out",
+    "tools_dropped": "with tools that the template leaves out",
+    "system_dropped": "with a `system` that a plain prompt leaves out. To render it, use --chat",
+    "labels_dropped": "with `labels` that are not used. For their mask, give --labels-key labels",
+    "special_names": "with the name of a special token in the text, which stays text. If it was "
     "rendered elsewhere, use --parse-special-tokens",
 }
 
@@ -42,7 +46,7 @@ class Report(Value, frozen=True):
         lines = [f"{self.path} {verb}, with fingerprint {self.info.fingerprint[:16]}"]
         for name, counts in self.counts.items():
             fates = [f"{counts['written']:,} written"]
-            fates += [f"{counts[key]:,} {text}" for key, text in _SKIPS.items() if counts[key]]
+            fates += [f"{counts[key]:,} {text}" for key, text in SKIPS.items() if counts[key]]
             lines.append(f"{name}: {counts['records']:,} records read = {' + '.join(fates)}")
             lines += [f"  {counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
             for split, held in self.info.sources[name].items():
@@ -77,7 +81,7 @@ def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
     masks = {name: report_masks(snapshot, name) for name in info.masked}
     for name, report in masks.items():
         warnings += template_warnings(snapshot, name, report)
-    keys = ("records", "written", *_SKIPS, *_REMARKS)
+    keys = ("records", "written", *SKIPS, *_REMARKS)
     counts = {
         name: {key: source.counts.get(key, 0) for key in keys}
         for name, source in sorted(snapshot.header.sources.items())

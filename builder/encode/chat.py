@@ -1,24 +1,20 @@
 """Encodes a conversation: the ids that its template gives, and which of them are trained."""
 
-import json
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from tokenreel.arrays import Bools
 from tokenreel.builder.encode.encoded import Document
+from tokenreel.builder.encode.forms import forms_of
+from tokenreel.builder.encode.omissions import check_complete, dropped
 from tokenreel.builder.encode.spans import Turns, tagged_spans
 from tokenreel.builder.encode.specials import Span, Specials
-from tokenreel.builder.encode.spellings import functions_of, spellings
 from tokenreel.builder.encode.template import Rendering, clock, load_template
-from tokenreel.builder.inputs.conversations import OPT_OUTS
+from tokenreel.builder.inputs.conversations import TRAIN
 from tokenreel.builder.inputs.examples import Conversation, Malformed, Message, text_of
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.store.manifest import ChatTemplate
-
-_WORD = re.compile(r"\w+")
-_SAYS_NOTHING = {"role", "content", "name", *OPT_OUTS}  # if a message has only these keys
 
 
 class ChatEncoder:
@@ -35,7 +31,7 @@ class ChatEncoder:
         if not (trained := self._trained_messages(conversation)):
             return None
         faults = []
-        for messages in spellings(conversation.messages):
+        for messages in forms_of(conversation.messages):
             try:
                 return self._encode(conversation._replace(messages=messages), trained)
             except Malformed as fault:
@@ -63,7 +59,7 @@ class ChatEncoder:
             return template.render(messages, variables | {"add_generation_prompt": prompted})
 
         rendering = render(messages, False)
-        _check_complete(rendering, messages)
+        check_complete(rendering, messages, render)
         turns = Turns(rendering, messages, render, self._specials.names)
         encode = self._specials.encode_escaped if typed else self._specials.encode_parsed
         ids = encode(rendering.text)
@@ -85,58 +81,35 @@ class ChatEncoder:
             mask = tokens_in([span for index in trained for span in tagged[index]])
         else:
             mask = tokens_in(list(map(turns.answer, trained)))
-        return Document(ids, mask, ("typed_names",) if typed else ())
+        remarks = dropped(rendering, conversation, trained[-1]) + ["typed_names"] * typed
+        return Document(ids, mask, tuple(remarks))
 
     def _escaped(self, conversation: Conversation) -> tuple[Conversation, bool]:
         """With stand-ins for the special tokens that it spells, and whether there were any."""
         if self._parses:
             return conversation, False
-        occur_in = self._specials.names.occur_in
-        messages = [  # a name may lie across two parts
-            m | {"content": [{"type": "text", "text": text_of(m)}]}
-            if isinstance(m.get("content"), list) and occur_in(text_of(m))
-            else m
-            for m in conversation.messages
-        ]
-        conversation = conversation._replace(messages=messages)
+        conversation = conversation._replace(
+            messages=list(map(self._joined, conversation.messages))
+        )
         if not self._specials.typed_in(conversation):
             return conversation, False
         return Conversation._make(map(self._specials.escaped, conversation)), True
 
+    def _joined(self, message: Message) -> Message:
+        """With its parts as one, if a template could make a special token's name of several."""
+        parts = message.get("content")
+        if isinstance(parts, list):
+            trimmed = "".join(part["text"].strip() for part in parts)
+            if self._specials.names.occur_in(trimmed):
+                return message | {"content": [{"type": "text", "text": text_of(message)}]}
+        return message
+
 
 def _opts_in(message: Message) -> bool:
-    return len(message) <= 2 or all(message.get(key, True) for key in OPT_OUTS)
+    return bool(message.get(TRAIN, True))
 
 
 def _says_something(message: Message) -> bool:
-    others = (value for key, value in message.items() if key not in _SAYS_NOTHING)
-    return bool(text_of(message).strip()) or any(others)
-
-
-def _check_complete(rendering: Rendering, messages: Sequence[Message]) -> None:
-    """A template that meets a form that it does not know may raise nothing, and write nonsense."""
-    for index, message in enumerate(messages):
-        turns = rendering.turns.get(index)
-        own = rendering.text[turns[0][0] : turns[-1][1]] if turns else ""
-        if not _has_text(message, own) and not _has_text(message, rendering.text):
-            raise Malformed(f"the chat template leaves out the text of message {index + 1}")
-        for function in functions_of(message):
-            written = own or rendering.text
-            if function["name"] not in written:
-                raise Malformed(f"the chat template leaves out a tool call of message {index + 1}")
-            arguments = function["arguments"]
-            if isinstance(arguments, str) and json.dumps(arguments, ensure_ascii=False) in written:
-                raise Malformed(f"the arguments of a tool call in message {index + 1} are not JSON")
-
-
-def _has_text(message: Message, written: str) -> bool:
-    """Templates trim text, quote it, and cut reasoning from it. Its first or last words remain."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        if repr(content) in written:  # the list itself was printed
-            return False
-        content = text_of(message)
-    if content in written:
-        return True
-    words = _WORD.findall(content[:64])[:1] + _WORD.findall(content[-64:])[-1:]
-    return not words or any(word in written for word in words)
+    return bool(
+        text_of(message).strip() or "tool_calls" in message or message.get("function_calls")
+    )

@@ -21,7 +21,7 @@ class Names:
         self.pattern = re.compile("|".join(by_start.values()) or "(?!)")
         self._by_start = [(first, re.compile(tree).search) for first, tree in by_start.items()]
 
-    def end(self, text: str) -> bool:
+    def at_end_of(self, text: str) -> bool:
         """Whether a text ends with one."""
         return text.endswith(self._names)
 

@@ -16,7 +16,8 @@ from tokenreel.builder.inputs.examples import Malformed, Message
 
 _TAG = r"<[^<>\s]+>|\[[^][\s]+\]"
 _PIECES = re.compile(rf"{_TAG}|.", re.DOTALL)  # a tag matches whole, or not at all
-# A generation prompt may open the model's reasoning, or close it, where a finished turn does not.
+# The end of a generation prompt that a finished turn need not have. DeepSeek-R1's prompt ends in
+# "<think>\n", and Gemma 4's in "<|channel>thought\n<channel|>".
 _PREFILL = re.compile(rf"\s*|(?=.*(?:think|thought))(?:\s|{_TAG}|thought)*", re.DOTALL | re.I)
 # Two rounds, since a template may write the first question apart, with the tools.
 _SIMPLEST = [{"role": role, "content": "Hello."} for role in ("user", "assistant") * 2]
@@ -93,7 +94,7 @@ class Turns:
         raise uncertain(f"message {index + 1} does not follow the generation prompt, {prompt!r}")
 
     def _possible_starts(self, prompt: str, start: int, stop: int) -> Iterator[int]:
-        """A first turn may hold a default system message. Only a template writes specials."""
+        """SmolLM2 puts a default system message in the first turn, whoever speaks it."""
         yield start
         if self._specials.pattern.match(prompt):
             names = self._specials.pattern.finditer(self._rendering.text, start, stop)
@@ -101,7 +102,12 @@ class Turns:
 
     def _end_of_turn(self, index: int, start: int, stop: int) -> int:
         turn = self._rendering.text[start:stop].rstrip()
-        if not self._specials.end(turn):
+        if not self._specials.at_end_of(turn):
+            if ending := re.search(r"<[|｜][^<>\s]+>$", turn[-100:]):  # noqa: RUF001
+                raise Malformed(
+                    f"the template ends a turn with {ending[0]}, which is not a special token of "
+                    "this tokenizer; use the tokenizer of the template's own model"
+                )
             raise uncertain(
                 f"the template ends message {index + 1} with {turn[-16:]!r}, and no special token "
                 "of this tokenizer, so the model would not learn to stop"
@@ -113,8 +119,9 @@ class Turns:
         role = self._messages[index - 1]["role"] if index else "assistant"
         if role not in self._prompts:
             if role == "assistant" or index - 1 not in self._rendering.turns:
-                simplest = self._render(_SIMPLEST, False)
-                self._prompts[role] = _prompt_after(2, simplest, self._render(_SIMPLEST[:3], True))
+                asked = _SIMPLEST[:-1]
+                renderings = self._render(_SIMPLEST, False), self._render(asked, True)
+                self._prompts[role] = _prompt_after(len(asked) - 1, *renderings)
             else:
                 prompted = self._render(self._messages[:index], True)
                 self._prompts[role] = _prompt_after(index - 1, self._rendering, prompted)
@@ -129,8 +136,9 @@ def _prompt_after(index: int, finished: Rendering, prompted: Rendering) -> str:
         if prompted.text.startswith(own, start):
             return prompted.text[start + len(own) :]
         if prompted.text[start:] == own.removesuffix("</think>") + "<think>":
-            return ""  # the prompt is in the asker's turn, and closes reasoning that is left out
+            return ""  # DeepSeek V4 writes the prompt in the asker's turn, open or closed
+        # Mistral writes the tools in the last question, so only the two turns' ends are alike.
         last_piece = _PIECES.findall(own.rstrip()[-100:])[-1]
-        if prompted.text[start:stop].rstrip().endswith(last_piece):  # a last turn may hold more
+        if prompted.text[start:stop].rstrip().endswith(last_piece):
             return prompted.text[stop:]
     raise uncertain(f"the template's generation prompt cannot be told from message {index + 1}")

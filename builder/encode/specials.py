@@ -79,7 +79,10 @@ class Specials:
         """Whether each token has any part in those spans. `ids` is `encode(text)`.
 
         tokenizers 1.0 gives no offsets. So a place is measured from the special token before it, by
-        the width of the tokens that the text between them makes on its own.
+        the width of the tokens that the text between them makes on its own. To place the start of
+        "Hi" in "<|im_start|>assistant\\nHi", it encodes "<|im_start|>assistant\\n", and goes as far
+        into `ids` from that special token. Widths are bytes as the vocabulary spells them, so
+        normalizing and added spaces count alike on both sides.
         """
         widths = self._widths[ids]
         ends = widths.cumsum()

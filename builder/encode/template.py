@@ -33,6 +33,11 @@ class Rendering(NamedTuple):
     turns: dict[int, list[Span]]  # by a message's index: what the loops wrote for it, unless blank
     generations: list[Span]  # of the `generation` tags
 
+    def written_for(self, index: int) -> str:
+        """Empty if the message has no turn."""
+        turns = self.turns.get(index)
+        return self.text[turns[0][0] : turns[-1][1]] if turns else ""
+
 
 class Template:
     """A compiled chat template. A fault in its source raises `jinja2.TemplateSyntaxError`."""

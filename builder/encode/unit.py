@@ -119,7 +119,7 @@ def _encoder(task: Task) -> Encoder:
     specials = _SPECIALS.get(info.sha256, load, lambda _: 1)
     if not task.source.has_examples:
         return TextEncoder(task.source, specials, info)
-    from tokenreel.builder.encode.examples import ExampleEncoder  # Jinja is slow to import
+    from tokenreel.builder.encode.structured import ExampleEncoder  # Jinja is slow to import
 
     template = task.masking.chat_template if task.masking else None
     return ExampleEncoder(task.source, specials, info, template)

@@ -1,6 +1,8 @@
 """Brings conversations, however they were saved, to the form that chat templates take."""
 
+import json
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ from tokenreel.builder.inputs.examples import (
 from tokenreel.builder.source_recipe import RESERVED_VARIABLES
 
 OPTIONAL_KEYS = ("system", "tools", "chat_template_kwargs")  # of a record
-OPT_OUTS = ("weight", "train", "training")  # of a message, with the value 0 or false
+TRAIN = "train"  # a message that opts out of the loss has this key, set to false
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -25,8 +27,9 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+_OPT_OUTS = {"weight": 0, "train": False, "training": False, "loss": False, "masked": True}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_SAVED_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SAVED_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']: *["'](user|human)["']""", re.S)
 
 
 def whole_conversation(record: Mapping[str, Any], key: str, value: Any) -> Example:
@@ -38,17 +41,23 @@ def prompt_and_completion(
 ) -> Example:
     """`given` has the two, by their keys."""
     prompt, completion = given.values()
-    if _is_plain(prompt) and _is_plain(completion) and not always_rendered:
-        return Example.of(Pair(prompt, completion))
+    # A completion may be any text, JSON too, unless its prompt is a list that was saved as text.
+    as_text = isinstance(prompt, str) and bool(_SAVED_AS_TEXT.match(prompt))
+    plain = [isinstance(value, str) and not as_text for value in given.values()]
+    if all(plain) and not always_rendered:
+        unused = ("system_dropped",) if _or_none(record.get("system")) else ()
+        return Example.of(Pair(prompt, completion))._replace(remarks=unused)
+    if as_text and isinstance(completion, str) and not completion.lstrip().startswith("["):
+        plain[1] = True
     before, after = (
-        [{"role": role, "content": value}] if _is_plain(value) else _messages(value, key)
-        for role, (key, value) in zip(("user", "assistant"), given.items(), strict=True)
+        [{"role": role, "content": value}] if is_plain else _messages(value, key)
+        for role, is_plain, (key, value) in zip(
+            ("user", "assistant"), plain, given.items(), strict=True
+        )
     )
+    if before and after and before[-1]["role"] == after[0]["role"] == "assistant":
+        raise Malformed("the completion goes on with the prompt's last answer; join the two")
     return _example(record, before + after, len(before))
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str) and not _SAVED_AS_TEXT.match(value)
 
 
 def _example(record: Mapping[str, Any], messages: list[Message], prompt_messages: int) -> Example:
@@ -96,15 +105,17 @@ def _message(message: Message) -> Message:
         message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
     if calls := _objects(message.pop("tool_calls", None) or [], "'tool_calls'"):
         message["tool_calls"] = list(map(_call, calls))
-    if not isinstance(message.get("content", ""), str):
-        message["content"] = _parts(message["content"])
+    if "content" in message:
+        message["content"] = _content(message["content"], message["role"])
     if "content" not in message and message["role"] != "assistant":
         raise Malformed("there is no content")
     if name := next((key for key in _REASONING if key in message), None):  # templates differ
         message = {"thinking": message[name], **message, "reasoning_content": message[name]}
-    for key in OPT_OUTS:
-        if message.get(key, 1) not in (0, 1):
+    for key in _OPT_OUTS.keys() & message.keys():
+        if message[key] not in (0, 1):
             raise Malformed(f"{key!r} is {message[key]!r}, and a mask takes only 0 or 1")
+    if any(message.get(key) == value for key, value in _OPT_OUTS.items()):
+        message[TRAIN] = False
     return message
 
 
@@ -120,8 +131,15 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     return call
 
 
-def _parts(content: Any) -> list[dict[str, Any]]:
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+def _content(content: Any, role: str) -> Any:
+    """Text, or a list of text parts. A tool's reply may also be an object."""
+    if isinstance(content, str) or (role == "tool" and isinstance(content, dict)):
+        return content
+    if not isinstance(content, list) or not all(
+        isinstance(p, dict) and "type" in p for p in content
+    ):
+        if role == "tool":
+            return json.dumps(content, ensure_ascii=False, default=str)
         raise Malformed("the content is neither text nor a list of parts")
     for part in content:
         if part.get("type") != "text" or not isinstance(part.get("text"), str):
@@ -135,7 +153,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
         items = [parsed(item, f"an item of {what}") for item in items]
         if all(isinstance(item, dict) for item in items):
             return items
-    raise Malformed(f"{what} is not a list of objects")
+    raise Malformed(f"{what} is {reprlib.repr(items)}, not a list of objects")
 
 
 def _present(fields: Mapping[str, Any]) -> dict[str, Any]:

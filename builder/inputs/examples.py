@@ -42,6 +42,7 @@ class Example(NamedTuple):
     content: bytes  # chooses its split
     whole: bytes  # shows whether it has changed
     mended: bool = False  # it had lone surrogates
+    remarks: tuple[str, ...] = ()  # the report's counts that it adds to
 
     @classmethod
     def of(cls, value: Conversation | Pair) -> "Example":
@@ -59,6 +60,8 @@ def without_surrogates(text: str) -> str:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
+    if isinstance(content, dict):  # a tool's reply
+        return json.dumps(content, ensure_ascii=False, default=str)
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
@@ -89,7 +92,10 @@ def parsed(value: Any, what: str) -> Any:
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        raise Malformed(f"{what} is text, and not valid JSON") from None
+        as_python = "; it looks like Python, so save it with json.dumps" * value.startswith(
+            ("[{'", "{'")
+        )
+        raise Malformed(f"{what} is text, and not valid JSON{as_python}") from None
 
 
 def _integers(key: str, value: Any, or_booleans: bool = False) -> Ints:

@@ -65,8 +65,12 @@ def no_such_key(
 ) -> Broken:
     keys = list(found)
     flag = next(flag for flag, named in source.content_keys.items() if named == key)
-    usual = (_USUAL_KEYS[name] for name in keys if name in _USUAL_KEYS)
-    other = next((f", or use {way}" for way in usual if not source.has_examples), "")
+    usual = (
+        _USUAL_KEYS[name]
+        for name in keys
+        if name in _USUAL_KEYS.keys() - source.content_keys.values()
+    )
+    other = next((f", or use {way}" for way in usual), "")
     shown = listed(map(repr, keys), most=20) or "none"
     return Broken(f"there is no key {key!r} (found: {shown}); set {flag}{other}", fatal)
 
@@ -124,6 +128,8 @@ def example_reader(source: SourceRecipe) -> Callable[[dict[str, Any]], Content]:
         try:
             if source.tokens_key:
                 example = given_ids(values, labels=bool(source.labels_key))
+                if not source.masked and record.get("labels") is not None:
+                    example = example._replace(remarks=("labels_dropped",))
             elif source.completion_key:
                 example = prompt_and_completion(record, values, always_rendered)
             else:

@@ -79,7 +79,9 @@ def _records(batches: Iterable[Any], source: SourceRecipe, before: int) -> Itera
 
 def _examples(batch: Any, source: SourceRecipe) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
-    content = {_column(key, names) for key in (*source.content_keys.values(), *OPTIONAL_KEYS)}
+    content = {
+        _column(key, names) for key in (*source.content_keys.values(), *OPTIONAL_KEYS, "labels")
+    }
     kept = {_column(key, names) for key in (source.id_key, *(f.path for f in source.named_fields))}
 
     def values(name: str) -> Any:
@@ -127,7 +129,7 @@ def _as_written(batch: Any, id_column: str) -> Any:
 def _columns(names: list[str], source: SourceRecipe) -> list[str]:
     """Those that hold the content, the id and the fields; none, if the content's is missing."""
     needed = {_column(key, names) for key in source.content_keys.values()}
-    optional = OPTIONAL_KEYS if source.has_examples else ()
+    optional = ("labels",) if source.tokens_key else OPTIONAL_KEYS if source.has_examples else ()
     keys = source.id_key, *optional, *(field.path for field in source.named_fields)
     wanted = needed | {_column(key, names) for key in keys}
     return [column for column in names if column in wanted] if needed <= set(names) else []

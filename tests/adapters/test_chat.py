@@ -17,8 +17,8 @@ from tests.adapters.support import llama
 from tests.chat.support import build_chats, by_hand, make_chats, stored, trained_runs, write_records
 from tests.support import PROJECT
 from tokenreel.builder.access import Access
-from tokenreel.builder.encode.examples import ExampleEncoder
 from tokenreel.builder.encode.specials import Specials
+from tokenreel.builder.encode.structured import ExampleEncoder
 from tokenreel.builder.inputs.records import Broken, example_reader
 from tokenreel.builder.recipe import load_recipe
 from tokenreel.builder.vocabulary import describe, find_vocabulary

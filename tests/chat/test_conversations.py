@@ -143,10 +143,13 @@ def test_a_prompt_s_own_answers_are_not_trained(tmp_path):
     records = [
         {"p": chat[:3], "c": chat[3:]},
         {"p": chat[:3], "c": "d"},
+        {"p": json.dumps(chat[:3]), "c": json.dumps(chat[3:])},
         {"p": "a", "c": "b"},
     ]
     build_chats(tmp_path, records, prompt_key="p", completion_key="c")
-    assert stored(tmp_path / "chat") == [by_hand(chat, {3})] * 2 + [by_hand(chat[:2])]
+    assert stored(tmp_path / "chat") == [by_hand(chat, {3})] * 3 + [by_hand(chat[:2])]
+    with pytest.raises(InputError, match="goes on with the prompt's last answer"):
+        build_chats(tmp_path, [{"p": chat, "c": "e"}], out="no", prompt_key="p", completion_key="c")
 
 
 def test_only_the_template_makes_special_ids(tmp_path):
@@ -178,7 +181,7 @@ def test_spans_come_from_the_final_rendering(tmp_path):
     ("record", "reason"),
     [
         ("Hi", "'messages' is text, and not valid JSON"),
-        ({"role": "user"}, "'messages' is not a list of objects"),
+        ({"role": "user"}, "'messages' is {'role': 'user'}, not a list of objects"),
         ([say("narrator", "x")], "in message 1 of 'messages', the role is 'narrator'"),
         ([{"role": "user"}, say("assistant", "x")], "there is no content"),
         (exchange("x", 7), "in message 2 of 'messages', the content is neither"),
@@ -202,6 +205,9 @@ def test_a_malformed_conversation_is_a_broken_record(record, reason, tmp_path):
         ("<|fim_prefix|>assistant", "<|fim_prefix|>model", "does not follow the generation prompt"),
         ("in messages %}", "in messages %}{{ raise_exception('No.') }}", r"refuses it \(No\)"),
         ("in messages", "in messages[1:]", "leaves out the text of message 1"),
+        ("in m.tool_calls", "in (m.tool_calls or [])[:1]", "leaves out a tool call of message 2"),
+        ("in messages", "in messages if m.role != 'tool'", "leaves out the text of message 3"),
+        ("{{ eos_token }}", "<|im_end|>", "use the tokenizer of the template's own model"),
         ("{{ call.function | tojson }}", "", "leaves out a tool call of message 2"),
         ("{{ bos_token }}", "{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ bos_token }}", "{{ messages.pop() }}", "unsafe"),
@@ -211,6 +217,43 @@ def test_a_malformed_conversation_is_a_broken_record(record, reason, tmp_path):
 def test_no_mask_is_guessed(old, new, reason, tmp_path):
     with pytest.raises(InputError, match=f"line 1: .*{reason}"):
         build_chats(tmp_path, RICH[1:], TEMPLATE.replace(old, new))
+
+
+def test_a_dropped_message_is_noticed_though_its_words_are_elsewhere(tmp_path):
+    template = "You are an assistant. " + TEMPLATE.replace("in messages", "in messages[1:]")
+    for lost in ("You must answer as an assistant", "an"):
+        with pytest.raises(InputError, match="leaves out the text of message 1"):
+            build_chats(tmp_path, [[say("developer", lost), *exchange("a", "b")]], template)
+
+
+def test_what_a_template_drops_by_design_is_counted(tmp_path):
+    thinking = [say("user", "a"), say("assistant", "b", reasoning_content="Hm.")]
+    records = [thinking, {"messages": exchange("a", "b"), "tools": [{"name": "look"}]}]
+    counts = build_chats(tmp_path, records).counts["default"]
+    assert [counts[key] for key in ("written", "reasoning_dropped", "tools_dropped")] == [2, 1, 1]
+
+
+def test_an_empty_or_masked_answer_is_not_trained_whatever_else_it_has(tmp_path):
+    answers = [{"id": "m1"}, {"reasoning_content": "Hm."}, {"content": "b", "masked": True}]
+    chats = [[say("user", "a"), say("assistant", "") | answer] for answer in answers]
+    assert build_chats(tmp_path, [*chats, RICH[0]]).counts["default"]["no_targets"] == 3
+
+
+def test_parts_that_a_template_trims_do_not_make_a_special_token(tmp_path):
+    parts = [{"type": "text", "text": text} for text in (f"{END[:5]} ", END[5:])]
+    template = TEMPLATE.replace(
+        "{{ m.content }}", "{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
+    )
+    build_chats(tmp_path, [exchange(parts, [{"type": "text", "text": "b"}])], template)
+    assert stored(tmp_path / "chat") == [by_hand(exchange(f"{END[:5]} {END[5:]}", "b"))]
+
+
+def test_a_tool_s_reply_may_be_any_json(tmp_path):
+    replies = [{"sum": 2}, [{"sum": 2}], 2]
+    chats = [[*RICH[1][:2], say("tool", reply), RICH[1][3]] for reply in replies]
+    build_chats(tmp_path, chats)
+    as_text = ([*chat[:2], say("tool", json.dumps(chat[2]["content"])), chat[3]] for chat in chats)
+    assert stored(tmp_path / "chat") == list(map(by_hand, as_text))
 
 
 def test_nothing_to_train_on_and_too_long_are_counted(tmp_path):
@@ -233,7 +276,7 @@ def test_nothing_to_train_on_and_too_long_are_counted(tmp_path):
         report
     )
     counts = build_chats(tmp_path, chats, out="cut", max_tokens=40, too_long="truncate").counts
-    assert [counts["default"][key] for key in ("written", "truncated", "no_targets")] == [2, 1, 4]
+    assert [counts["default"][key] for key in ("written", "truncated", "too_long")] == [2, 1, 1]
     assert stored(tmp_path / "cut")[1] == tuple(part[:40] for part in by_hand(long_answer))
     with pytest.raises(InputError, match="line 2: it has 75 tokens, and max_tokens is 40"):
         build_chats(tmp_path, chats, out="no", max_tokens=40, too_long="fail", on_error="skip")

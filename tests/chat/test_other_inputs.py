@@ -28,6 +28,14 @@ def test_a_completion_and_its_eos_are_trained(tmp_path):
     assert "2 written + 1 null + 1 with nothing to train on" in str(report)
 
 
+def test_a_completion_that_looks_like_messages_is_text(tmp_path):
+    texts = ['[{"from": "Paris"}]', '[{"role": "user", "content": "a"}]']
+    records = [{"prompt": "As JSON: ", "completion": text, "system": "x"} for text in texts]
+    report = build(write_records(tmp_path / "p.jsonl", records), tmp_path / "out", **PAIR)
+    assert trained_texts(tmp_path / "out") == [[f"{text}<|endoftext|>"] for text in texts]
+    assert report.counts["default"]["system_dropped"] == 2
+
+
 def test_a_token_that_straddles_the_start_is_trained(gpt2, tmp_path):
     pairs = [("The capital is ", "Paris"), ("The capital is", " Paris"), ("日本", "語")]
     records = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
@@ -59,6 +67,7 @@ def test_ids_are_taken_as_they_are(suffix, tmp_path):
     report = build(path, tmp_path / "bare", tokens_key="ids")
     assert stored(tmp_path / "bare") == [(row, [True] * len(row)) for row in rows]
     assert not report.info.masked
+    assert "600 with `labels` that are not used" in str(report)
     assert [origin.id for origin in tokenreel.open_dataset(tmp_path / "bare").origins()] == list(
         map(str, range(600))
     )
@@ -89,9 +98,9 @@ def test_names_in_plain_text_are_counted_or_parsed_and_explain_tells_them_apart(
     inputs = write_jsonl(tmp_path / "t.jsonl", ["a<|fim_prefix|>⟦", "b<|other|>"])
     command = "build", inputs, "--tokenizer", "bytes", "--out"
     said = run(*command, tmp_path / "text").stdout
-    assert "1 texts hold the name of a special token" in said
+    assert "1 with the name of a special token" in said
     assert "--parse-special-tokens" in said
-    assert "hold the name" not in run(*command, tmp_path / "ids", "--parse-special-tokens").stdout
+    assert "the name of" not in run(*command, tmp_path / "ids", "--parse-special-tokens").stdout
     assert stored(tmp_path / "ids")[0][0] == [ord("a"), 258, *"⟦".encode(), EOS]
     flags = "--step", 0, "--seq-len", 64, "--global-batch-size", 2, "--layout", "documents"
     assert "| a<|fim_prefix|>\\⟦⟦<|endoftext|>⟧" in run("explain", tmp_path / "text", *flags).stdout

@@ -150,7 +150,7 @@ def test_a_run_that_would_cut_a_conversation_is_refused_with_how_many(root, serv
     lengths = [len(ids) for ids, _ in stored(root / "both", "chat")]
     starts = [0, *itertools.accumulate(lengths)]
     across = sum(a // 128 != (b - 1) // 128 for a, b in itertools.pairwise(starts))
-    ways = "max_tokens=.*tokenreel select.*cut_conversations=True"
+    ways = "max_tokens.*tokenreel select.*cut_conversations=True"
     for where in {"dataset": root / "both"}, {"dataset": "both", "server": service.address}:
         with pytest.raises(
             UsageError, match=f"cut {across} of the {len(lengths)} .*bestfit.*{ways}"
@@ -163,7 +163,7 @@ def test_a_run_that_would_cut_a_conversation_is_refused_with_how_many(root, serv
         ):
             Loader(root / "both", **RUN | {"seq_len": 60}, layout=layout)
         Loader(root / "both", **RUN | {"seq_len": max(lengths) - 1}, layout=layout, shift=True)
-    with pytest.raises(UsageError, match="would cut"):
+    with pytest.raises(UsageError, match=r"would cut.*leave out `crop`"):
         Loader(root / "both", **RUN, layout="documents", crop=2)
     tokenreel.select(root / "both", where="tokens <= 60 OR source = 'web'", out=tmp_path / "short")
     assert list(Loader(tmp_path / "short", **RUN | {"seq_len": 60}, layout="bestfit"))

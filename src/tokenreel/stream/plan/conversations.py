@@ -9,6 +9,7 @@ from tokenreel.store.manifest import Masking
 from tokenreel.store.ranges.inflight import in_flight
 from tokenreel.store.snapshot import Snapshot
 from tokenreel.stream.layouts import LAYOUTS
+from tokenreel.stream.layouts.base import Layout
 from tokenreel.stream.plan.pins import Pinned
 from tokenreel.stream.settings import Settings
 
@@ -24,7 +25,7 @@ def cuts_in(source: Pinned, snapshot: Snapshot, settings: Settings) -> str:
     if pin.growing:
         return (
             f"source {pin.name!r} is still being built, so this run may come to cut its "
-            f"conversations. {_ways_out(room, settings)}"
+            f"conversations. {_ways_out(longest, layout, settings)}"
         )
 
     def count(shard: int) -> tuple[int, int]:
@@ -37,18 +38,27 @@ def cuts_in(source: Pinned, snapshot: Snapshot, settings: Settings) -> str:
     counts = in_flight(count, range(len(array.shards)))
     if not (total := sum(cut for cut, _ in counts)):
         return ""
+    longest = max(most for _, most in counts)
     return (
         f"with layout={settings.layout!r} and seq_len={settings.seq_len}, this run would cut "
-        f"{total:,} of the {array.documents:,} conversations in source {pin.name!r}; the longest "
-        f"of them has {max(most for _, most in counts):,} tokens. {_ways_out(room, settings)}"
+        f"{total:,} of the {array.documents:,} {settings.split} conversations in source {pin.name!r}; the longest "
+        f"of them has {longest:,} tokens. {_ways_out(longest, layout, settings)}"
     )
 
 
-def _ways_out(room: int, settings: Settings) -> str:
+def _ways_out(longest: int | None, layout: Layout, settings: Settings) -> str:
     width = settings.width
-    layout = "" if room else "use layout='bestfit', and for any that are longer than a row, "
+    ways = []
+    if not layout.whole_tokens:
+        ways.append("leave out `crop`" if settings.crop else "use layout='bestfit'")
+    if not longest or longest > width:
+        ways.append(
+            f"raise seq_len, build with max_tokens={width}, or read a view made by "
+            f'`tokenreel select --where "tokens <= {width}"`'
+        )
+    else:
+        ways[-1] += " (none needs a lower max_tokens, or a view from `tokenreel select`)"
     return (
-        f"To keep them whole, {layout}raise seq_len, build with max_tokens={width}, or read a view "
-        f'made by `tokenreel select --where "tokens <= {width}"`. To let them be cut, as a packed '
-        "mix must, set cut_conversations=True."
+        f"To keep them whole, {', and '.join(ways)}. To let them be cut, as a packed mix must, set "
+        "cut_conversations=True."
     )

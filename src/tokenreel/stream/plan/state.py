@@ -74,7 +74,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
 def basis_for(settings: Settings, saved: Plan | None) -> Settings | Plan:
     """What to start a run from: its saved plan, unless the settings must be resolved afresh."""
     if saved:
-        settings = _with_leave_given(settings, saved.settings)
+        settings = _with_cuts_still_allowed(settings, saved.settings)
     if saved and settings.pad_id is not None:
         free = {name: getattr(settings, name) for name in resumed_as(Resume.FREE)}
         if replace(saved.settings, **free) == settings:
@@ -86,7 +86,7 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
     saved, cursor = read_state(state)
     was = saved.settings
-    now = _with_leave_given(current.settings, was)
+    now = _with_cuts_still_allowed(current.settings, was)
     for name in ("global_batch_size", "seq_len"):
         if getattr(now, name) in {getattr(phase, name) for phase in saved.phases}:
             now = replace(now, **{name: getattr(was, name)})  # the run has come to it
@@ -106,7 +106,7 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     return Plan(now, _moved_pins(saved, current), saved.phases, current.row_ids_sha256), cursor
 
 
-def _with_leave_given(now: Settings, was: Settings) -> Settings:
+def _with_cuts_still_allowed(now: Settings, was: Settings) -> Settings:
     """A run that was amended to cut conversations still resumes with its original arguments."""
     return replace(now, cut_conversations=now.cut_conversations or was.cut_conversations)
 

@@ -10,7 +10,7 @@ from tokenreel.builder.encode.specials import Specials
 from tokenreel.builder.inputs.examples import Conversation, Example, Ids, Malformed, Pair
 from tokenreel.builder.inputs.records import Broken
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.templates import no_template
+from tokenreel.builder.template_files import no_template
 from tokenreel.store.manifest import ChatTemplate, TokenizerInfo
 
 
@@ -34,9 +34,9 @@ class ExampleEncoder:
         self._chat = template and ChatEncoder(source, template, specials)
 
     def encode(self, examples: Sequence[Example], keys: Sequence[bytes]) -> list[Encoded]:
-        return [self._encoded(example.value) for example in examples]
+        return [self._encoded(example.value, example.remarks) for example in examples]
 
-    def _encoded(self, value: Conversation | Pair | Ids) -> Encoded:
+    def _encoded(self, value: Conversation | Pair | Ids, remarks: tuple[str, ...]) -> Encoded:
         try:
             if isinstance(value, Ids):
                 document: Document | None = self._given(value)
@@ -48,7 +48,9 @@ class ExampleEncoder:
                 return Broken(f"it has messages, and {no_template(self._info.name)}", fatal=True)
         except Malformed as error:
             return Broken(str(error))
-        return self._limited(document) if document else "no_targets"
+        if not document:
+            return "no_targets"
+        return self._limited(document._replace(remarks=document.remarks + remarks))
 
     def _given(self, ids: Ids) -> Document:
         size = self._info.vocab_size
@@ -86,6 +88,8 @@ class ExampleEncoder:
                     fatal=True,
                 )
             trained = None if trained is None else trained[:most]
+            if trained is not None and not trained[1:].any():
+                return "too_long"  # for its start to have anything to train on
             document = Document(tokens[:most], trained, (*remarks, "truncated"))
         if trained is not None and not trained[1:].any():  # a first token is never a target
             return "no_targets"

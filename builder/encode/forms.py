@@ -8,16 +8,16 @@ from typing import Any
 from tokenreel.builder.inputs.examples import Message, text_of
 
 
-def spellings(messages: list[Message]) -> Iterator[list[Message]]:
+def forms_of(messages: list[Message]) -> Iterator[list[Message]]:
     """As it was given, and then in each other form that it has."""
     yield messages
     seen = [messages]
     for content in (_same, _as_text, _as_parts, _as_null):
         for arguments in (_same, _as_object, _as_json):
-            spelled = [_with_arguments(content(message), arguments) for message in messages]
-            if spelled not in seen:
-                seen.append(spelled)
-                yield spelled
+            changed = [_with_arguments(content(message), arguments) for message in messages]
+            if changed not in seen:
+                seen.append(changed)
+                yield changed
 
 
 def functions_of(message: Message) -> list[dict[str, Any]]:
@@ -52,12 +52,12 @@ def _as_json(arguments: Any) -> str:
     return json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _with_arguments(message: Message, spell: Callable[[Any], Any]) -> Message:
-    def respelled(call: dict[str, Any]) -> dict[str, Any]:
+def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
         if "function" in call:
-            return call | {"function": respelled(call["function"])}
-        return call | {"arguments": spell(call["arguments"])}
+            return call | {"function": converted(call["function"])}
+        return call | {"arguments": convert(call["arguments"])}
 
     if "tool_calls" not in message:
         return message
-    return message | {"tool_calls": list(map(respelled, message["tool_calls"]))}
+    return message | {"tool_calls": list(map(converted, message["tool_calls"]))}

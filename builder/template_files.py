@@ -48,7 +48,7 @@ def find_template(
         require(not source.always_rendered, f"{no_template(tokenizer)}.")
         return None
     template = ChatTemplate(texts, dict(named) | _tokens(config))
-    if source.always_rendered:
+    if source.always_rendered or source.options.variables:
         _check(template, path or tokenizer, source, configured=bool(config))
     return template
 
