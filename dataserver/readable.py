@@ -12,6 +12,7 @@ from tokenreel.stream.inspect.questions import QUESTIONS
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.read.stream import ONE_STEP, Request, Waiting, stream
 from tokenreel.stream.select.share import Share
+from tokenreel.stream.settings import whole_seq_len
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire import messages
 from tokenreel.wording import printable
@@ -26,7 +27,7 @@ def get_batch(plans: Plans, request: pb.GetBatchRequest) -> pb.GetBatchResponse:
     snapshot = catalog.open(request.dataset)
     settings = messages.read_settings(request.settings)
     cursor, share = start_of(request, settings.seed)
-    step_cost = settings.global_batch_size * (settings.whole_seq_len + settings.shift + _ROW_COST)
+    step_cost = settings.global_batch_size * (whole_seq_len(settings) + settings.shift + _ROW_COST)
     require(
         step_cost <= _MOST_TOKENS * share.world_size,
         f"GetBatch gives at most {_MOST_TOKENS:,} tokens. Ask for one rank's "

@@ -15,6 +15,7 @@ from tokenreel.stream.amend.amendment import Amendment
 from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.locate import Location
 from tokenreel.stream.plan.plan import Steps
+from tokenreel.stream.settings import Change
 from tokenreel.trainer.position import Position
 from tokenreel.values import Value, check_text, convert
 
@@ -28,6 +29,7 @@ def amendment(
     step: int | None,
     skip: range | None,
     quarantine: Iterable[object],
+    schedule: object,
     **changes: Any,
 ) -> Amendment:
     """The arguments of `Loader.amend`, checked, and in the same form on every rank."""
@@ -41,6 +43,8 @@ def amendment(
         "skip": as_steps("skip", skip),
         "quarantine": list(map(as_reference, quarantine)),
     }
+    if schedule is not None:
+        fields["schedule"] = {"entries": convert(schedule, tuple[Change, ...], "amend's schedule")}
     change = query(fields, Amendment, "amend")
     return replace(change, quarantine=tuple(sorted(set(change.quarantine))))
 

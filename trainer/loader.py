@@ -39,7 +39,7 @@ from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks, misuse
 from tokenreel.trainer.saved.states import find_state
 from tokenreel.trainer.step import Step
-from tokenreel.trainer.summary import warn_of_training_mix, warn_of_undoing
+from tokenreel.trainer.summary import warn_of_amendment, warn_of_training_mix
 from tokenreel.values import Value, digest, plain
 from tokenreel.wire.security import Tls
 
@@ -276,6 +276,7 @@ class Loader(Questions):
         seq_len: int | None = None,
         ramp_steps: int | None = None,
         ramp_tokens: int | str | None = None,
+        ramp_rows: int | None = None,
         schedule: Sequence[Mapping[str, Any]] | None = None,
         skip: range | None = None,
         quarantine: Iterable[DocumentName | Id | Path] | Id | Path | None = None,
@@ -299,7 +300,8 @@ class Loader(Questions):
                 seq_len=seq_len,
                 ramp_steps=ramp_steps,
                 ramp_tokens=ramp_tokens,
-                schedule=None if schedule is None else {"entries": schedule},
+                ramp_rows=ramp_rows,
+                schedule=schedule,
                 cut_conversations=cut_conversations,
                 skip=skip,
                 quarantine=documents,
@@ -313,7 +315,7 @@ class Loader(Questions):
         ordering = ordering_of(amended.plan)
         self._pace.check(ordering, position.next_step, position.max_steps)
         if self._pace.share.rank == 0:
-            warn_of_undoing(position.ordering, ordering, change)
+            warn_of_amendment(position.ordering, ordering, change)
         self._delivery.prefetcher.discard()
         position.adopt(plan_to_keep(amended.plan, position.plan), ordering)
         position.settle()

@@ -1,5 +1,6 @@
 """Says once what a loader will read, so that repeats are known before step 0."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Collection
@@ -8,10 +9,11 @@ import numpy as np
 
 from tokenreel.order.mixture import MAX_POSITION
 from tokenreel.stream.amend.amendment import Amendment
+from tokenreel.stream.amend.cautions import ONE_STAIR, cautions
 from tokenreel.stream.plan.derived import inherited_mix
-from tokenreel.stream.plan.history import undoing
 from tokenreel.stream.plan.ordering import Ordering
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.plan.schedule import is_one_stair
+from tokenreel.stream.settings import Settings, batch_sizes
 from tokenreel.trainer.position import Position
 from tokenreel.wording import listed
 
@@ -34,6 +36,10 @@ def log_summary(
         f"{ordering.seq_len(step)}, shuffle {settings.shuffle}, seed {settings.seed}, "
         f"{timeline.batch_size(step)} rows a step over {world_size} rank(s)"
     )
+    resizes = (change for change in settings.schedule if change.global_batch_size)
+    for sizes, change in zip(itertools.pairwise(batch_sizes(settings)), resizes, strict=True):
+        if is_one_stair(*sizes, change.ramp):
+            _say(logging.WARNING, ONE_STAIR.format(*sizes))
     if plan.growing:
         _say(logging.INFO, f"{head}; following the build of {listed(plan.names)}")
         return
@@ -41,7 +47,9 @@ def log_summary(
     if ends and settings.split == "train":
         steps = range(timeline.steps)[:max_steps]
         subject, scope = "the run", "in the run"
-        drawn = ordering.counts(timeline.span(steps[-1]).stop if steps else 0)
+        drawn = np.zeros_like(ordering.sizes)
+        for extent in map(timeline.extent, timeline.delivered(steps)):
+            drawn += ordering.counts(extent.stop) - ordering.counts(extent.start)
         passes = np.array([ordering.blend.passes.done(*one) for one in enumerate(drawn.tolist())])
     else:
         epoch = position.cursor.epoch
@@ -50,7 +58,7 @@ def log_summary(
         rows = timeline.epochs.span(epoch)
         passes = (ordering.counts(rows.stop) - ordering.counts(rows.start)) / ordering.sizes
     lines = [f"{head}; {subject} has {timeline.rows(steps):,} rows in {len(steps):,} steps"]
-    length = f" of {settings.max_seq_len}" if settings.max_seq_len else ""
+    length = f" of {settings.max_seq_len} tokens" if settings.max_seq_len else ""
     for i in (-passes).argsort(kind="stable")[:_MOST_SOURCES]:
         held = f"{ordering.sizes[i]:,} rows{length}"
         lines.append(f"  {plan.pins[i].name}: {held}, {passes[i]:.3g} passes {scope}")
@@ -73,12 +81,9 @@ def warn_of_training_mix(settings: Settings, overrides: Collection[str]) -> None
         )
 
 
-def warn_of_undoing(before: Ordering, after: Ordering, change: Amendment) -> None:
-    """Of a source that an amendment drops, and that the schedule would bring back."""
-    if change.weights and not change.schedule:
-        kept = [name for name, weight in change.weights.items() if weight]
-        if warning := undoing(before, after, change.step, kept):
-            _say(logging.WARNING, warning)
+def warn_of_amendment(old: Ordering, new: Ordering, change: Amendment) -> None:
+    for caution in cautions(old, new, change):
+        _say(logging.WARNING, caution)
 
 
 def _say(level: int, message: str) -> None:

@@ -59,7 +59,7 @@ class ExampleEncoder:
                 f"it has the id {outside[0]:,}, and those of {self._info.name} are 0 to "
                 f"{size - 1:,}; check --tokenizer"
             )
-        return Document(ids.tokens, ids.trained)
+        return Document(ids.tokens, ids.trained, ("given_ids",))
 
     def _pair(self, pair: Pair) -> Document | None:
         """The two are encoded as one text, as a model would meet them anywhere else."""

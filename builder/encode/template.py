@@ -21,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenreel.builder.encode.specials import Span
 from tokenreel.builder.inputs.examples import Malformed, Message
 
-_NOTES = "tokenreel_notes"  # the variable that has a rendering's `_Notes`
+_NOTES = "notes_of_this_rendering"  # the variable that has a rendering's `_Notes`
 _CAPTURING = nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 

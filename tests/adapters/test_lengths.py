@@ -80,7 +80,7 @@ def test_megatron_stops_at_it_and_resumes_at_the_new_length(mix):
 
 
 def test_torchtitan_stops_at_it_and_resumes_at_the_new_length(mix):
-    first = dataloader(mix, arguments=CHANGE)
+    first = dataloader(mix, arguments=RUN)
     batches = list(itertools.islice(first, 8))
     with pytest.raises(UsageError, match="step 2 have 96 tokens, and max_context_length is 48"):
         next(iter(first))

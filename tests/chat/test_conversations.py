@@ -332,7 +332,7 @@ def test_an_edit_that_changes_only_a_mask_is_noticed(tmp_path):
     ],
 )
 def test_a_wrong_option_names_the_right_one(options, message, tmp_path):
-    inputs = write_records(tmp_path / "c.jsonl", [{"messages": RICH[0], "more": "x"}])
+    inputs = write_records(tmp_path / "c.jsonl", [{"messages": RICH[0][:2], "more": "x"}])
     with pytest.raises(tokenreel.TokenreelError, match=message):
         build(inputs, tmp_path / "out", **options)
 

@@ -65,14 +65,14 @@ def test_a_refused_plan_takes_no_room(mix):
 
 
 def test_ranks_share_the_sorting_of_a_group(mix, monkeypatch):
-    plans, sorted_rows, rows_at = Plans(Catalog()), [], steps.rows_at
+    plans, sorted_rows, cut = Plans(Catalog()), [], steps.cut
     plan = plans.of(request_for(mix, layout="documents", bucket_steps=4)).plan
 
-    def counting(bound, seed, positions):
-        sorted_rows.extend([len(positions)] * (len(positions) == 4 * 8))
-        return rows_at(bound, seed, positions)
+    def counting(bound, seed, drawn):
+        sorted_rows.extend([len(drawn.ids)] * (len(drawn.ids) == 4 * 8))
+        return cut(bound, seed, drawn)
 
-    monkeypatch.setattr(steps, "rows_at", counting)
+    monkeypatch.setattr(steps, "cut", counting)
     for rank in range(8):
         request = Request(str(mix), plan, Cursor(0, 0, 0), Share(rank, 8), max_steps=12)
         assert len(list(stream(plans.binder, request, lambda: ONE_STEP))) == 12

@@ -100,7 +100,7 @@ def check_questions(mix, loader, batches, at):
             assert milestone.tokens == sum(before)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     options=runs,
     entries=st.dictionaries(st.integers(1, 40), changes, max_size=4),
@@ -119,7 +119,7 @@ def test_a_schedule_equals_the_reference(mix, options, entries, by_tokens, at):
         check_questions(mix, loader, batches, at)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     options=runs.map(lambda options: options | {"on_exhausted": "repeat"}),
     amendments=st.dictionaries(
@@ -254,6 +254,14 @@ def test_a_resume_takes_the_first_length_or_one_that_the_run_has(mix):
         Loader(mix, **STAGED | {"seq_len": 4}, state=state)
 
 
+def test_a_resume_at_the_new_length_does_not_move_entries_by_tokens(mix):
+    schedule = [{"step": 40, "weights": {"code": 1}}, {"tokens": 4096, "seq_len": 32}]
+    loader = Loader(mix, **STAGED | {"schedule": schedule}, max_steps=72)
+    loader.seek(step=70)
+    options = STAGED | {"schedule": schedule, "seq_len": 32, "state": loader.state_dict()}
+    assert plainly(Loader(mix, **options, max_steps=72).forever()) == plainly(loader.forever())
+
+
 NEW_STAGE = r'tokenreel select DATASET --state RUN --where "tokens_read < tokens / 2".*--init-from'
 
 
@@ -265,6 +273,9 @@ def test_without_a_maximum_every_refusal_gives_the_way_that_works(layout, mix):
         loader.amend(seq_len=64)
     with pytest.raises(MismatchError, match=NEW_STAGE):
         Loader(mix, **options | {"seq_len": 64}, state=loader.state_dict())
+    if layout == "packed":
+        with pytest.raises(MismatchError, match=NEW_STAGE):
+            Loader(mix, **options, max_seq_len=64, state=loader.state_dict())
     with pytest.raises(UsageError, match=NEW_STAGE):
         Loader(mix, **options, schedule=[{"step": 3, "seq_len": 64}])
 

@@ -252,8 +252,8 @@ def test_sources_from_several_datasets(tmp_path, monkeypatch):
         assert plainly(remote) == plainly(batches)
     with pytest.raises(UsageError, match="aliases"):
         Loader("a", **BASE, sources=["default", "b:default"])
-    with pytest.raises(MismatchError, match="tokenized differently"):
-        Loader("a", **BASE, sources={"x": "default", "y": "c:default"})
+    other_eos = Loader("a", **BASE, sources={"x": "default", "y": "c:default"})
+    assert {source for batch in other_eos for source in batch.sources} == {"x", "y"}
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": {"prose": 1, "code": 5}, "shuffle": "full"}])

@@ -100,8 +100,8 @@ def test_a_dropped_source_that_the_schedule_brings_back_is_named(remote, mix, se
     loader.amend(**PROSE, step=1)
     entry = '{"tokens": "2K", "weights": {"code": 3, "prose": 1, "tiny": 1}, "ramp_steps": 4}'
     [warning] = caplog.messages
-    assert f"entry 2 of the schedule, {entry}, brings it back at step 13" in warning
-    assert "'code' is dropped, but entry 2" in warning
+    assert f"the ramp of entry 2 of the schedule, {entry}, brings it back at step 13" in warning
+    assert "'code' is dropped" in warning
     assert "amend with `schedule`" in warning
     with pytest.raises(UsageError, match="run into the change at step 4"):
         loader.amend(global_batch_size=64, ramp_steps=9, step=1)
@@ -119,6 +119,54 @@ def test_a_dropped_source_that_the_schedule_brings_back_is_named(remote, mix, se
     assert batches == [["prose"] * 32] * 2 + [["prose"] * 8] * 4 + [["tiny"] * 8]
     with pytest.raises(UsageError, match="before step 8"):
         resumed.amend(schedule=later)
+
+
+def changes(loader):
+    return {milestone.step: milestone.changes for milestone in loader.history()[1:]}
+
+
+@pytest.mark.parametrize("step", [5, 8])
+def test_an_entry_that_has_not_begun_is_replaced_too(step, mix):
+    entry = {"step": 8, "weights": {"code": 1}, "seq_len": 32, "global_batch_size": 1}
+    loader = Loader(mix, **RUN, **PROSE, max_seq_len=32, schedule=[entry])
+    loader.seek(step=step)
+    loader.amend(seq_len=16)
+    assert loader.amend(schedule=[]) == 8
+    assert changes(loader) == {8: {"seq_len": 16}}
+
+
+def test_an_amendment_s_schedule_follows_its_ramp(mix):
+    loader = Loader(mix, **RUN)
+    loader.seek(step=2)
+    ramp = {"global_batch_size": 64, "ramp_steps": 4, "ramp_rows": 16}
+    with pytest.raises(UsageError, match="before step 6"):
+        loader.amend(**ramp, schedule=[{"step": 5, "global_batch_size": 8}])
+    assert loader.amend(**ramp) == loader.amend(**ramp) == 4
+    loader.amend(**ramp, schedule=[{"global_batch_size": 32, "ramp_steps": 1, "ramp_rows": 32}])
+    assert sizes(loader, 6) == [32, 32, 48, 48, 64, 32]
+
+
+def test_a_ramp_under_way_and_one_of_a_single_stair_are_warned_of(mix, caplog):
+    loader = Loader(mix, **RUN, schedule=[{"global_batch_size": 128, "ramp_steps": 30}])
+    loader.seek(step=12)
+    loader.amend(global_batch_size=32)
+    assert "the ramp of entry 1" in caplog.messages[0]
+    assert "sets `global_batch_size` again at step 28" in caplog.messages[0]
+    loader.amend(global_batch_size=64, ramp_steps=9, schedule=[])
+    sizes(Loader(mix, **RUN, schedule=[{"global_batch_size": 64, "ramp_steps": 9}]), 1)
+    assert all("from 32 to 64 rows" in message for message in caplog.messages[1:3])
+
+
+def test_history_has_only_what_happens(mix):
+    schedule = [
+        {"step": 2, "seq_len": 8},
+        {"step": 3, "weights": {"code": 1}},
+        {"step": 999, **PROSE},
+    ]
+    loader = Loader(mix, **RUN, **PROSE, max_seq_len=8, schedule=schedule, on_exhausted="stop")
+    loader.amend(global_batch_size=20)
+    first = next(batch.step for batch in loader.forever() if "code" in batch.sources)
+    assert changes(loader) == {first: {"weights": {"code": 1}}}
 
 
 def test_history_lists_each_phase_with_the_tokens_so_far(mix, tmp_path):

@@ -143,7 +143,8 @@ def test_a_changed_setting_is_refused_with_both_values(mix, key, value, saved):
         MismatchError, match=f"{key} was {saved!r} in the checkpoint and is"
     ) as error:
         loader.load_state_dict(state)
-    assert repr(value).strip("[]") in str(error.value)
+    written = json.dumps(value).replace(".0", "") if isinstance(value, dict | list) else repr(value)
+    assert f"and is {written} now" in str(error.value)
     assert loader.state_dict() == before
 
 

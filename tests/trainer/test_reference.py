@@ -196,8 +196,8 @@ def test_validation_loss_is_the_mean_over_real_tokens_even_when_sources_run_out(
 
 def test_a_run_folder_is_not_shared(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"accuracy": 0.9}\n')
-    folder = RunFolder(tmp_path, writes=True)
+    folder = RunFolder(tmp_path, writes=True, kept=0)
     with pytest.raises(UsageError, match="another trainer"):
-        RunFolder(tmp_path, writes=True)
+        RunFolder(tmp_path, writes=True, kept=0)
     with pytest.raises(UsageError, match="another program's"):
         folder.rewind(0)

@@ -18,6 +18,8 @@ from tokenreel.trainer.loader import Loader
 
 __all__ = ["DataLoader"]
 
+_FIRST_SIZES = {"seq_len", "global_batch_size"}
+
 
 class DataLoader(BaseDataLoader):
     """Rows of `max_context_length`, flat. Its state loads at any data-parallel degree."""
@@ -58,12 +60,16 @@ class DataLoader(BaseDataLoader):
             "rank": dp_rank,
             "world_size": dp_world_size,
         }
+        self._step_rows = own["global_batch_size"]
+        if config.arguments.get("max_seq_len"):  # the run may have begun at other sizes
+            own |= {key: config.arguments[key] for key in _FIRST_SIZES & config.arguments.keys()}
         self.loader = Loader(config.dataset, **for_fixed(config.arguments, **own))
         if config.split != "train":
             with self.loader as training:
-                self.loader = training.held_out(config.split)
+                self.loader = training.held_out(
+                    config.split, seq_len=max_context_length, global_batch_size=self._step_rows
+                )
         self._settings = replace(self.loader.settings, seq_len=max_context_length)
-        self._step_rows = own["global_batch_size"]
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         loader = self.loader

@@ -6,7 +6,6 @@ metrics.jsonl
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from tokenreel.errors import DataError, NotFoundError, UsageError
-from tokenreel.store.files import replacing
+from tokenreel.store.files import replacing, sync
 from tokenreel.trainer.saved.states import CHECKPOINT, hold, write_beside
 
 _KEYS = ("shape", "schedule", "model", "optimizer", "loader", "digest")
@@ -61,10 +60,8 @@ class RunFolder:
         draft = self._earlier / ".part"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        try:
-            os.link(self._checkpoint, draft / CHECKPOINT)
-        except OSError:  # some mounts have no links
-            shutil.copyfile(self._checkpoint, draft / CHECKPOINT)
+        shutil.copyfile(self._checkpoint, draft / CHECKPOINT)  # a link would change with `cp`
+        sync(draft / CHECKPOINT)
         write_beside(draft / CHECKPOINT, loader_state)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)

@@ -19,7 +19,7 @@ from tokenreel.trainer.saved import distributed
 from tokenreel.trainer.saved.skeleton import archive_skeleton
 
 CHECKPOINT = "checkpoint.pt"
-_BESIDE = "loader.json"  # a copy of the state in a reference checkpoint, for people to read
+_BESIDE = "loader.json"  # a copy of the state in a reference checkpoint, which needs no torch
 _IN_FOLDERS = (
     CHECKPOINT,
     "trainer_state.json",  # Hugging Face's Trainer

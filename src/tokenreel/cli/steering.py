@@ -187,6 +187,7 @@ def history(loader: "Loader", saved: object, as_json: bool) -> None:
 @option("--seq-len", type=options.POSITIVE, help="A divisor of the run's max_seq_len.")
 @option("--ramp-steps", type=options.POSITIVE, help="Reach the weights and batch size gradually.")
 @option("--ramp-tokens", help="Likewise, over a count of tokens such as 10B.")
+@option("--ramp-rows", type=options.POSITIVE, help="What the batch size moves by at each stair.")
 @option(
     "--schedule", help="YAML, or a file of it, to replace the rest of the schedule; [] ends it."
 )

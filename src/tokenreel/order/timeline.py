@@ -134,8 +134,8 @@ class Timeline:
     def pieces_of(self, steps: Ints) -> tuple[Ints, Ints]:
         """For each step: which piece of its rows it has, and of how many."""
         stretch = self._table[0].searchsorted(steps, "right") - 1
-        first_step, *_, pieces, _ = self._table[:, stretch]
-        return (steps - first_step) % pieces, pieces
+        own = _Stretch(*self._table[:, stretch])
+        return (steps - own.first_step) % own.pieces, np.asarray(own.pieces)
 
     def batch_size(self, step: int) -> int:
         return self._stretch(step).batch_size
@@ -173,7 +173,7 @@ class Timeline:
         return self._stretch_at(position).step_from(position)
 
     def steps_of(self, skip: Skip) -> range:
-        first = self._touching(skip.positions.start) + skip.steps_before
+        first = self.step_touching(skip.positions.start) + skip.steps_before
         return range(first, self.step_from(skip.positions.stop) - skip.steps_after)
 
     def steps_with(self, positions: Ints) -> Ints:
@@ -299,7 +299,7 @@ class Timeline:
     def _stretch_at(self, position: int) -> _Stretch:
         return self._stretches[bisect.bisect_right(self._starts, position) - 1]
 
-    def _touching(self, position: int) -> int:
+    def step_touching(self, position: int) -> int:
         """The first step that has a position, or comes after it."""
         step = self.step_from(position)
         return self.group(step - 1).start if step and position < self.span(step - 1).stop else step
@@ -319,7 +319,7 @@ class Timeline:
         """The first step that starts at or after a row."""
         later = bisect.bisect_right(self._stretches, row, key=lambda stretch: stretch.first_row)
         stretch = self._stretches[later - 1]
-        first = self._touching(stretch.start + (row - stretch.first_row) // stretch.pieces)
+        first = self.step_touching(stretch.start + (row - stretch.first_row) // stretch.pieces)
         rows = self._step_rows(first)
         return first + max(ceil_div(row - rows.start, len(rows) or 1), 0)
 

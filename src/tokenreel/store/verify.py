@@ -101,5 +101,5 @@ def _check_shard(
 
 def _has_our_marks(manifest: Manifest, source: str) -> bool:
     """Whether a source's documents must have the EOS and BOS. A copy's may come from anywhere."""
-    recipe = manifest.builds[-1].recipe.get("sources", {}).get(source, {})
-    return not (manifest.selection or source in manifest.masked or "tokens_key" in recipe)
+    given = manifest.sources[source].counts.get("given_ids")
+    return not (manifest.selection or source in manifest.masked or given)

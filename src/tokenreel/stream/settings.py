@@ -56,6 +56,28 @@ class About(NamedTuple):
     added: bool = False  # since 0.1, so a run that sets it needs a feature of its name
 
 
+class Ramp(NamedTuple):
+    """How long a change takes, and the rows in a stair. It is false if that is at once."""
+
+    steps: int | None = None
+    tokens: int | None = None
+    rows: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.tokens)
+
+    def check(self, has_weights: bool, global_batch_size: int | None) -> None:
+        require(not (self.steps and self.tokens), "give `ramp_steps` or `ramp_tokens`, not both.")
+        require(
+            not self or has_weights or global_batch_size,
+            "a ramp moves the weights or the batch size, so give one. A length changes at once.",
+        )
+        require(
+            not self.rows or (self and global_batch_size),
+            "`ramp_rows` needs `global_batch_size`, and `ramp_steps` or `ramp_tokens`.",
+        )
+
+
 class Change(Value, frozen=True):
     """An entry of a schedule: new weights, batch size or length, from a step or a token count.
 
@@ -69,6 +91,7 @@ class Change(Value, frozen=True):
     seq_len: Length | None = None
     ramp_steps: _Positive | None = None
     ramp_tokens: int | float | str | None = None
+    ramp_rows: BatchSize | None = None  # what the batch size moves by at each stair
 
     def __post_init__(self) -> None:
         for name in ("step", "tokens", "ramp_tokens"):
@@ -79,16 +102,16 @@ class Change(Value, frozen=True):
             "each entry needs `weights`, `global_batch_size` or `seq_len`.",
         )
         require(
-            bool(self.step) != bool(self.tokens) or (self.ramps and not self.step),
+            bool(self.step) != bool(self.tokens) or (self.ramp and not self.step),
             "each entry needs either `step` or `tokens`, above 0. Only a ramp can start at 0.",
         )
-        check_ramp(self.ramp_steps, self.ramp_tokens, bool(self.weights or self.global_batch_size))
+        self.ramp.check(bool(self.weights), self.global_batch_size)
         if self.weights is not None:
             check_weights(self.weights)
 
     @property
-    def ramps(self) -> bool:
-        return bool(self.ramp_steps or self.ramp_tokens)
+    def ramp(self) -> Ramp:
+        return Ramp(self.ramp_steps, int(self.ramp_tokens or 0), self.ramp_rows)
 
 
 class Settings(Value, frozen=True, kw_only=True):
@@ -172,11 +195,6 @@ class Settings(Value, frozen=True, kw_only=True):
         """The most tokens in a row. With `shift` there is one more than the tensors hold."""
         return self.seq_len + self.shift
 
-    @property
-    def whole_seq_len(self) -> int:
-        """The length at which rows are cut, shuffled and mixed."""
-        return self.max_seq_len or self.seq_len
-
 
 class SettingsArguments(TypedDict, total=False):
     """The fields of `Settings`, as keyword arguments."""
@@ -254,6 +272,11 @@ def resumed_as(rule: Resume) -> list[str]:
     return [name for name, setting in DECLARED.items() if setting.about.resume is rule]
 
 
+def whole_seq_len(settings: Settings) -> int:
+    """The length at which rows are cut, shuffled and mixed."""
+    return settings.max_seq_len or settings.seq_len
+
+
 def scheduled_weights(settings: Settings) -> list[dict[str, float]]:
     return [change.weights for change in settings.schedule if change.weights]
 
@@ -269,11 +292,3 @@ def check_weights(weights: Mapping[str, float]) -> None:
         check_weight(source, weight)
     if not any(weights.values()):
         raise UsageError("no source has a weight above zero. Give at least one.")
-
-
-def check_ramp(steps: int | None, tokens: object, has_gradual_change: bool) -> None:
-    require(not (steps and tokens), "give `ramp_steps` or `ramp_tokens`, not both.")
-    require(
-        has_gradual_change or not (steps or tokens),
-        "a ramp moves the weights or the batch size, so give one. A length changes at once.",
-    )

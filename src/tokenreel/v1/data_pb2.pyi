@@ -280,6 +280,7 @@ class Change(google.protobuf.message.Message):
     SEQ_LEN_FIELD_NUMBER: builtins.int
     RAMP_STEPS_FIELD_NUMBER: builtins.int
     RAMP_TOKENS_FIELD_NUMBER: builtins.int
+    RAMP_ROWS_FIELD_NUMBER: builtins.int
     step: builtins.int
     tokens: builtins.int
     global_batch_size: builtins.int
@@ -287,6 +288,8 @@ class Change(google.protobuf.message.Message):
     ramp_steps: builtins.int
     """Reach the weights and the batch size gradually, over one of these. It is the feature "ramps"."""
     ramp_tokens: builtins.int
+    ramp_rows: builtins.int
+    """What the batch size moves by at each stair of the ramp."""
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
@@ -299,8 +302,9 @@ class Change(google.protobuf.message.Message):
         seq_len: builtins.int = ...,
         ramp_steps: builtins.int = ...,
         ramp_tokens: builtins.int = ...,
+        ramp_rows: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "seq_len", b"seq_len", "step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["global_batch_size", b"global_batch_size", "ramp_rows", b"ramp_rows", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "seq_len", b"seq_len", "step", b"step", "tokens", b"tokens", "weights", b"weights"]) -> None: ...
 
 global___Change = Change
 
@@ -959,8 +963,8 @@ class StreamBatchesResponse(google.protobuf.message.Message):
     CROP_OFFSETS_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
     BLANKS_FIELD_NUMBER: builtins.int
+    MASKED_FIELD_NUMBER: builtins.int
     UNTRAINED_FIELD_NUMBER: builtins.int
-    REPETITIVE_FIELD_NUMBER: builtins.int
     SEND_PLAN_FIELD_NUMBER: builtins.int
     waiting: builtins.str
     """Set, alone, every few seconds while the next step is not built yet, or is being worked for."""
@@ -1016,13 +1020,13 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         """The start and stop, in `tokens`, of each quarantined stretch. Its tokens are sent as zeros."""
 
     @property
-    def untrained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    def masked(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The start and stop of each stretch that a loss mask leaves out. Its tokens are inputs, but not
         targets.
         """
 
     @property
-    def repetitive(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    def untrained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Likewise, the rows that `mask_repeats` leaves out."""
 
     def __init__(
@@ -1046,11 +1050,11 @@ class StreamBatchesResponse(google.protobuf.message.Message):
         crop_offsets: collections.abc.Iterable[builtins.int] | None = ...,
         pins: collections.abc.Iterable[global___Pin] | None = ...,
         blanks: collections.abc.Iterable[builtins.int] | None = ...,
+        masked: collections.abc.Iterable[builtins.int] | None = ...,
         untrained: collections.abc.Iterable[builtins.int] | None = ...,
-        repetitive: collections.abc.Iterable[builtins.int] | None = ...,
         send_plan: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "offsets", b"offsets", "pins", b"pins", "repetitive", b"repetitive", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts", "working", b"working"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blanks", b"blanks", "breaks", b"breaks", "crop_offsets", b"crop_offsets", "documents", b"documents", "epochs", b"epochs", "first_step", b"first_step", "lengths", b"lengths", "masked", b"masked", "offsets", b"offsets", "pins", b"pins", "row_ids", b"row_ids", "seed", b"seed", "send_plan", b"send_plan", "sources", b"sources", "step_rows", b"step_rows", "token_size", b"token_size", "tokens", b"tokens", "untrained", b"untrained", "waiting", b"waiting", "window_starts", b"window_starts", "working", b"working"]) -> None: ...
 
 global___StreamBatchesResponse = StreamBatchesResponse
 
@@ -1725,6 +1729,7 @@ class AmendPlanRequest(google.protobuf.message.Message):
     SEQ_LEN_FIELD_NUMBER: builtins.int
     RAMP_STEPS_FIELD_NUMBER: builtins.int
     RAMP_TOKENS_FIELD_NUMBER: builtins.int
+    RAMP_ROWS_FIELD_NUMBER: builtins.int
     SCHEDULE_FIELD_NUMBER: builtins.int
     dataset: builtins.str
     step: builtins.int
@@ -1734,8 +1739,9 @@ class AmendPlanRequest(google.protobuf.message.Message):
     cut_conversations: builtins.bool
     seq_len: builtins.int
     ramp_steps: builtins.int
-    """These three are the feature "ramps"."""
+    """These four are the feature "ramps"."""
     ramp_tokens: builtins.int
+    ramp_rows: builtins.int
     @property
     def settings(self) -> global___Settings: ...
     @property
@@ -1767,12 +1773,15 @@ class AmendPlanRequest(google.protobuf.message.Message):
         seq_len: builtins.int | None = ...,
         ramp_steps: builtins.int | None = ...,
         ramp_tokens: builtins.int | None = ...,
+        ramp_rows: builtins.int | None = ...,
         schedule: global___Schedule | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "cut_conversations", b"cut_conversations", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_rows", b"_ramp_rows", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "global_batch_size", b"global_batch_size", "plan", b"plan", "ramp_rows", b"ramp_rows", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "temperature", b"temperature"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_batch_size", b"_global_batch_size", "_ramp_rows", b"_ramp_rows", "_ramp_steps", b"_ramp_steps", "_ramp_tokens", b"_ramp_tokens", "_seq_len", b"_seq_len", "_temperature", b"_temperature", "basis", b"basis", "cut_conversations", b"cut_conversations", "dataset", b"dataset", "global_batch_size", b"global_batch_size", "plan", b"plan", "quarantine", b"quarantine", "ramp_rows", b"ramp_rows", "ramp_steps", b"ramp_steps", "ramp_tokens", b"ramp_tokens", "schedule", b"schedule", "seq_len", b"seq_len", "settings", b"settings", "skip", b"skip", "sources", b"sources", "step", b"step", "temperature", b"temperature", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_batch_size", b"_global_batch_size"]) -> typing.Literal["global_batch_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ramp_rows", b"_ramp_rows"]) -> typing.Literal["ramp_rows"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ramp_steps", b"_ramp_steps"]) -> typing.Literal["ramp_steps"] | None: ...
     @typing.overload

@@ -39,8 +39,8 @@ COLUMNS = (
     Column("rows", "crop_offsets", "crop_offsets"),
     Column("tokens", "breaks", "breaks"),
     Column("tokens", "quarantined", "blanks", (-1, 2)),
-    Column("tokens", "untrained", "untrained", (-1, 2)),
-    Column("tokens", "repetitive", "repetitive", (-1, 2)),
+    Column("tokens", "untrained", "masked", (-1, 2)),
+    Column("tokens", "repetitive", "untrained", (-1, 2)),
 )
 
 # A message starts with `token_size` and the tag and length of `tokens`, in exactly 8 bytes, so

@@ -10,13 +10,12 @@ from tokenreel.parsing import parse_count
 from tokenreel.store.manifest import Count
 from tokenreel.stream.plan.features import RAMPS
 from tokenreel.stream.plan.plan import DocumentRef, Plan, Steps
-from tokenreel.stream.plan.schedule import Ramp
 from tokenreel.stream.settings import (
     MAX_PHASES,
     BatchSize,
     Change,
     Length,
-    check_ramp,
+    Ramp,
     check_weights,
 )
 from tokenreel.values import Value
@@ -39,6 +38,7 @@ class Amendment(Value, frozen=True, kw_only=True):
     seq_len: Length | None = None
     ramp_steps: Annotated[int, msgspec.Meta(ge=1, le=2**48)] | None = None
     ramp_tokens: int | float | str | None = None
+    ramp_rows: BatchSize | None = None
     schedule: Schedule | None = None
     skip: Steps | None = None
     quarantine: tuple[DocumentRef, ...] = ()
@@ -49,7 +49,7 @@ class Amendment(Value, frozen=True, kw_only=True):
             check_weights(self.weights)
         if self.ramp_tokens is not None:
             force_setattr(self, "ramp_tokens", parse_count(self.ramp_tokens))
-        check_ramp(*self.ramp, self.remixes or bool(self.global_batch_size))
+        self.ramp.check(self.remixes, self.global_batch_size)
 
     def check(self) -> None:
         """Once it is complete: a loader adds the documents that it was given by id."""
@@ -82,7 +82,7 @@ class Amendment(Value, frozen=True, kw_only=True):
 
     @property
     def ramp(self) -> Ramp:
-        return Ramp(self.ramp_steps, int(self.ramp_tokens or 0) or None)
+        return Ramp(self.ramp_steps, int(self.ramp_tokens or 0), self.ramp_rows)
 
     @property
     def features(self) -> set[str]:
@@ -90,7 +90,7 @@ class Amendment(Value, frozen=True, kw_only=True):
         needed = {
             "cut_conversations": self.cut_conversations,
             "max_seq_len": self.seq_len,
-            RAMPS: any(self.ramp) or self.schedule,
+            RAMPS: self.ramp or self.schedule is not None,
         }
         return {feature for feature, used in needed.items() if used}
 

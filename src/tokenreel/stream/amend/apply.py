@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from fractions import Fraction
 
 from msgspec.structs import replace
 
@@ -14,8 +15,11 @@ from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.pins import require_boundaries
 from tokenreel.stream.plan.plan import DocumentRef, Phase, Plan
 from tokenreel.stream.plan.rules import check_settings
-from tokenreel.stream.plan.schedule import Phases, Timing, apply_in_turn
+from tokenreel.stream.plan.schedule import Phases, Timing, apply_in_turn, first_scheduled
+from tokenreel.stream.plan.written import as_written
 from tokenreel.stream.settings import MAX_QUARANTINED, Change
+
+_REORDERING = ("weights", "global_batch_size", "seq_len")  # of a phase
 
 
 def amend(bound: BoundPlan, change: Amendment) -> Amended:
@@ -26,13 +30,13 @@ def amend(bound: BoundPlan, change: Amendment) -> Amended:
         settings = replace(bound.settings, cut_conversations=True)
         bound = dataclasses.replace(bound, plan=replace(bound.plan, settings=settings))
     firsts = []
-    if change.schedule:
+    if change.schedule is not None:
         bound, dropped = _unscheduled(bound, change.step)
         firsts += dropped
     if change.reorders:
         bound, step = _reordered(bound, change, Timing(change.step, change.ramp))
         firsts.append(step)
-    if change.schedule:
+    if change.schedule is not None:
         bound, steps = _scheduled(bound, change, change.schedule.entries)
         firsts += steps
     _check_skips(before, bound.ordering, change.step)
@@ -55,16 +59,26 @@ def _bound_to(plan: Plan, bound: BoundPlan) -> BoundPlan:
 
 
 def _unscheduled(bound: BoundPlan, step: int) -> tuple[BoundPlan, list[int]]:
-    """Without the changes of order that were to come after a step. Gives their steps too."""
+    """Without the changes of order that are still to come. Gives their steps too.
+
+    An amendment that has just been made stays, though it starts where those may.
+    """
     now = _boundary(bound.ordering, step).start
+    planned = {phase.start: phase for phase in first_scheduled(bound.ordering).phases[1:]}
+    empty = Phase()
     phases = []
     steps = []
     for phase in bound.plan.phases:
-        if phase.start > now and phase.reorders:
+        unwanted = phase if phase.start > now else empty
+        if phase.start == now:
+            unwanted = planned.get(now, empty)
+        keys = [key for key in _REORDERING if getattr(phase, key) == getattr(unwanted, key)]
+        kept = replace(phase, **{key: getattr(empty, key) for key in keys})
+        kept = kept if kept.weights else replace(kept, rows=())
+        if kept != phase:
             steps.append(bound.ordering.step_of(phase))
-            phase = replace(phase, weights=(), rows=(), global_batch_size=0, seq_len=0)
-        if phase != Phase(start=phase.start):
-            phases.append(phase)
+        if kept != Phase(start=phase.start):
+            phases.append(kept)
     return _bound_to(replace(bound.plan, phases=tuple(phases)), bound), steps
 
 
@@ -77,12 +91,9 @@ def _scheduled(
     def apply(entry: Change, timing: Timing) -> Phases:
         nonlocal bound
         require(
-            timing.step >= change.step,
-            f"an entry of the schedule falls in step {timing.step:,}, which is before step "
-            f"{change.step:,}. Steps and tokens count from the start of the run.",
+            bound.plan.growing or timing.step <= bound.ordering.timeline.steps,
+            f"the schedule's entry {as_written(entry)} falls after the run's end. Leave it out.",
         )
-        if not bound.plan.growing:
-            bound.ordering.check_place(timing.step)
         later = Amendment(
             weights=entry.weights,
             sources=change.sources,
@@ -93,7 +104,10 @@ def _scheduled(
         steps.append(step)
         return _phases(bound)
 
-    apply_in_turn(entries, _phases(bound), apply)
+    phases = _phases(bound)
+    apply_in_turn(
+        entries, phases, apply, phases.step_in(Timing(change.step, change.ramp), Fraction(1))
+    )
     return bound, steps
 
 
@@ -115,14 +129,15 @@ def _reordered(bound: BoundPlan, change: Amendment, timing: Timing) -> tuple[Bou
         plan, target = remixed(bound, change, target)
     phases = Phases(settings, plan.phases, bound.ordering.timeline.epochs)
     starts = []
-    if any(timing.ramp):
+    if timing.ramp:
         require(not target.revives, "this run has ended, so it cannot ramp. Change it at once.")
         if plan.pins != bound.plan.pins:  # the new data is taken in as the ramp starts
             starts.append(target.start)
             phases.add(replace(target, weights=phases.weights_at(target.start)))
             phases = _phases(_bound_to(replace(plan, phases=phases.all), bound))
     starts += phases.move(replace(target, global_batch_size=size), timing)
-    if crossed := [p for p in plan.phases if p.reorders and target.start < p.start <= starts[-1]]:
+    crossed = [p for p in plan.phases if p.reorders and target.start < p.start <= starts[-1]]
+    if crossed and phases.all != plan.phases:  # unless it is this very ramp, asked for again
         raise UsageError(
             f"this ramp would run into the change at step {bound.ordering.step_of(crossed[0]):,}. "
             "Make it shorter, or replace the rest of the schedule with `schedule`; [] ends it."

@@ -5,7 +5,7 @@ import numpy as np
 from tokenreel.arrays import Bools, Ints, ceil_div
 from tokenreel.store.array import TokenArray
 from tokenreel.stream.layouts.base import Layout, Spans
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.settings import Settings, whole_seq_len
 
 
 class Packed(Layout):
@@ -18,7 +18,7 @@ class Packed(Layout):
 
     def __init__(self, array: TokenArray, settings: Settings) -> None:
         super().__init__(array, settings)
-        self._length = settings.whole_seq_len
+        self._length = whole_seq_len(settings)
         self._width = self._length + settings.shift
         inputs = max(array.tokens - settings.shift, 0)
         self.rows, self.remainder_tokens = divmod(inputs, self._length)

@@ -41,8 +41,9 @@ def cuts_in(source: Pinned, snapshot: Snapshot, settings: Settings) -> str:
     longest = max(most for _, most in counts)
     return (
         f"with layout={settings.layout!r} and seq_len={settings.seq_len}, this run would cut "
-        f"{total:,} of the {array.documents:,} {settings.split} conversations in source {pin.name!r}; the longest "
-        f"of them has {longest:,} tokens. {_ways_out(longest, layout, settings)}"
+        f"{total:,} of the {array.documents:,} {settings.split} conversations in source "
+        f"{pin.name!r}; the longest of them has {longest:,} tokens. "
+        + _ways_out(longest, layout, settings)
     )
 
 

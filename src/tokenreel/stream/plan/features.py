@@ -21,7 +21,7 @@ def needed_by(run: Settings | Plan) -> frozenset[str]:
     if isinstance(run, Plan):
         return needed_by(run.settings) | ({MASKS} if run.masked else set())
     changed = (name for name in _ADDED_SETTINGS if getattr(run, name) != DECLARED[name].default)
-    return frozenset([*changed, *(RAMPS for change in run.schedule if change.ramps)])
+    return frozenset([*changed, *(RAMPS for change in run.schedule if change.ramp)])
 
 
 def stated(settings: Settings) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.settings import MAX_PIECES, Settings
 
 NEW_STAGE = (
-    "Only a packed run that began with `max_seq_len` can change its length without repeating "
-    "tokens. Go on as a new stage, on the documents that this run has read least of: `tokenreel "
+    "A run can change its length only within the `max_seq_len` that it began with, in packed rows; "
+    "otherwise tokens would repeat. "
+    "Go on as a new stage, on the documents that this run has read least of: `tokenreel "
     'select DATASET --state RUN --where "tokens_read < tokens / 2" --out NEW`, and then `tokenreel '
     "train NEW --init-from RUN`, or your own trainer."
 )

@@ -16,7 +16,7 @@ from tokenreel.order.mixture import MAX_POSITION, Mixture
 from tokenreel.order.shuffles import SHUFFLES, Blocks
 from tokenreel.order.timeline import Cursor, Resize, Timeline
 from tokenreel.stream.plan.plan import Phase, Plan
-from tokenreel.stream.settings import MAX_LEAVING, Settings
+from tokenreel.stream.settings import MAX_LEAVING, Settings, whole_seq_len
 
 _INVERTED_AT_ONCE = 2**16
 
@@ -72,7 +72,7 @@ class Ordering:
         return min(group.start + phase.steps_before, group.stop)
 
     def seq_len(self, step: int) -> int:
-        return self.plan.settings.whole_seq_len // len(self.timeline.group(step))
+        return whole_seq_len(self.plan.settings) // len(self.timeline.group(step))
 
     def settings_at(self, step: int) -> Settings:
         """The plan's, with the length of that step's rows."""
@@ -216,7 +216,7 @@ class Ordering:
 def make_timeline(
     settings: Settings, phases: Sequence[Phase], epochs: Epochs, end: int = MAX_POSITION
 ) -> Timeline:
-    longest = settings.whole_seq_len
+    longest = whole_seq_len(settings)
     sizes = [Resize(0, settings.global_batch_size, pieces=longest // settings.seq_len)]
     for phase in phases:
         if phase.global_batch_size or phase.seq_len or phase.revives:

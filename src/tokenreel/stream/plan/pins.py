@@ -13,7 +13,7 @@ from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.layouts.base import Layout
 from tokenreel.stream.plan.following import followed_build
 from tokenreel.stream.plan.plan import Pin
-from tokenreel.stream.settings import Settings
+from tokenreel.stream.settings import Settings, whole_seq_len
 
 
 class Pinned(NamedTuple):
@@ -133,7 +133,7 @@ def too_small(pin: Pin, settings: Settings) -> UsageError | NotFoundError:
     length = "max_seq_len" if settings.max_seq_len else "seq_len"
     return UsageError(
         f"source {pin.name!r} has {pin.tokens:,} {settings.split} tokens, too few for one row of "
-        f"{settings.whole_seq_len + settings.shift}. Use a shorter {length}, or leave it out with "
+        f"{whole_seq_len(settings) + settings.shift}. Use a shorter {length}, or leave it out with "
         "`sources` or `weights`."
     )
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenreel.errors import NotFoundError, require
-from tokenreel.order.epochs import Epochs
 from tokenreel.order.mixture import integer_weights
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.manifest import Build
@@ -17,10 +16,10 @@ from tokenreel.stream.plan.ordering import subset_sizes
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.pins import first_pin, index_together, pinned_build, too_small
 from tokenreel.stream.plan.plan import Phase, Pin, Plan
-from tokenreel.stream.plan.schedule import Phases, Timing, apply_in_turn
+from tokenreel.stream.plan.schedule import scheduled
 from tokenreel.stream.plan.sources import SourceRef, named_sources, spelled_sources
 from tokenreel.stream.plan.vocabularies import check_same_vocabulary
-from tokenreel.stream.settings import MAX_WEIGHTS, Change, Settings, scheduled_weights
+from tokenreel.stream.settings import MAX_WEIGHTS, Settings, scheduled_weights
 from tokenreel.wording import suggest
 
 Weights = Mapping[str, float]
@@ -140,25 +139,11 @@ def _with_rows(pins: list[Pin], settings: Settings) -> list[Pin]:
 
 
 def _phases(pins: list[Pin], weights: Weights | None, settings: Settings) -> tuple[Phase, ...]:
-    def integers(mix: Weights) -> tuple[int, ...]:
-        return integer_weights([mix.get(pin.name, 0) for pin in pins])
-
-    if not weights:
-        following.check_sizes_known(pins)
+    names = [pin.name for pin in pins]
     sizes = subset_sizes([pin.rows or 1 for pin in pins], settings.max_rows).tolist()
-    first = integers(weights) if weights else by_size(sizes, settings.temperature or 1)
-    epochs = Epochs([(0, listed.epoch_rows(settings, sum(sizes)))])
-    phases = Phases(settings, [Phase(weights=first)], epochs)
-
-    def apply(change: Change, timing: Timing) -> Phases:
-        target = Phase(
-            start=phases.boundary(timing.step),
-            weights=integers(change.weights) if change.weights else (),
-            global_batch_size=change.global_batch_size or 0,
-            seq_len=change.seq_len or 0,
-        )
-        phases.move(target, timing)
-        return phases
-
-    apply_in_turn(settings.schedule, phases, apply)
-    return phases.all
+    if weights:
+        first = integer_weights([weights.get(name, 0) for name in names])
+    else:
+        following.check_sizes_known(pins)
+        first = by_size(sizes, settings.temperature or 1)
+    return scheduled(settings, names, first, listed.epoch_rows(settings, sum(sizes))).phases

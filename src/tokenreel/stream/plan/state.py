@@ -16,7 +16,7 @@ from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.plan.rules import check_settings
 from tokenreel.stream.plan.sources import SourceRef, named_sources
 from tokenreel.stream.plan.written import as_written
-from tokenreel.stream.settings import Resume, Settings, resumed_as
+from tokenreel.stream.settings import Resume, Settings, resumed_as, whole_seq_len
 from tokenreel.values import Value, convert, plain
 
 _LATEST_FORMAT = 2
@@ -74,7 +74,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
 def basis_for(settings: Settings, saved: Plan | None) -> Settings | Plan:
     """What to start a run from: its saved plan, unless the settings must be resolved afresh."""
     if saved:
-        settings = _with_cuts_still_allowed(settings, saved.settings)
+        settings = _as_it_began(settings, saved)
     if saved and settings.pad_id is not None:
         free = {name: getattr(settings, name) for name in resumed_as(Resume.FREE)}
         if replace(saved.settings, **free) == settings:
@@ -86,15 +86,15 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
     """The saved plan and cursor, if `current` asks for the same run. The data is not checked."""
     saved, cursor = read_state(state)
     was = saved.settings
-    now = _with_cuts_still_allowed(current.settings, was)
-    for name in ("global_batch_size", "seq_len"):
-        if getattr(now, name) in {getattr(phase, name) for phase in saved.phases}:
-            now = replace(now, **{name: getattr(was, name)})  # the run has come to it
-    if was.whole_seq_len != now.whole_seq_len and was.seq_len != now.seq_len:
+    now = _as_it_began(current.settings, saved)
+    if whole_seq_len(was) != whole_seq_len(now) and (now.max_seq_len or not was.max_seq_len):
+        name = "max_seq_len" if was.seq_len == now.seq_len else "seq_len"
         raise MismatchError(
-            f"cannot resume: seq_len was {was.seq_len} in the checkpoint and is {now.seq_len} now. "
-            f"Use the saved value, {was.seq_len}. {NEW_STAGE}"
+            f"cannot resume: {name} was {getattr(was, name)} in the checkpoint and is "
+            f"{getattr(now, name)} now. Use the saved value, {getattr(was, name)}. {NEW_STAGE}"
         )
+    if was.max_seq_len != now.max_seq_len:
+        raise _differs("max_seq_len", was.max_seq_len, now.max_seq_len)
     for name in resumed_as(Resume.SAME):
         if getattr(was, name) != getattr(now, name):
             raise _differs(name, getattr(was, name), getattr(now, name))
@@ -103,12 +103,23 @@ def restore_state(state: Mapping[str, Any], current: Plan) -> tuple[Plan, Cursor
         raise _differs("the hash of row_ids", *hashes)
     if (saved.names, saved.phases) != (current.names, current.phases):
         _check_mixing(saved, current)
+    now = replace(now, schedule=was.schedule)  # however it is written now, its phases are those
     return Plan(now, _moved_pins(saved, current), saved.phases, current.row_ids_sha256), cursor
 
 
-def _with_cuts_still_allowed(now: Settings, was: Settings) -> Settings:
-    """A run that was amended to cut conversations still resumes with its original arguments."""
-    return replace(now, cut_conversations=now.cut_conversations or was.cut_conversations)
+def _as_it_began(settings: Settings, saved: Plan) -> Settings:
+    """A resume may name a batch size or a length that the run has come to since it began.
+
+    And a run that was amended to cut conversations still resumes with its original arguments.
+    """
+    was = saved.settings
+    firsts = {
+        name: getattr(was, name)
+        for name in ("global_batch_size", "seq_len")
+        if getattr(settings, name) in {getattr(phase, name) for phase in saved.phases}
+    }
+    cuts = settings.cut_conversations or was.cut_conversations
+    return replace(settings, **firsts, cut_conversations=cuts)
 
 
 def _format_for(plan: Plan) -> int:

@@ -13,6 +13,7 @@ from tokenreel.store.shard import END
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.plan.pins import Pinned
 from tokenreel.stream.select.share import Share
+from tokenreel.stream.settings import whole_seq_len
 from tokenreel.values import Value
 
 _REQUEST_BYTES = 2**19  # a request takes about as long as fetching this many
@@ -132,7 +133,7 @@ def _source(bound: BoundPlan, source: Pinned) -> _Source:
         return _Source(total, piece, total, 1)
     # Rows with neighbouring ids are neighbours in their shard, or else anywhere in it.
     margin = piece if source.layout.spans_a_row == 1 else int(shards.max())
-    block = settings.block_rows * _row_bytes(bound) * settings.whole_seq_len / settings.seq_len
+    block = settings.block_rows * _row_bytes(bound) * whole_seq_len(settings) / settings.seq_len
     if settings.shuffle == "block":
         in_use = min(settings.mix_blocks * (block + margin), total)
         return _Source(total, piece, round(in_use), (block + margin) / block)
@@ -141,7 +142,7 @@ def _source(bound: BoundPlan, source: Pinned) -> _Source:
 
 
 def _row_bytes(bound: BoundPlan) -> float:
-    rows = max(bound.layout.rows, 1) * bound.settings.whole_seq_len / bound.settings.seq_len
+    rows = max(bound.layout.rows, 1) * whole_seq_len(bound.settings) / bound.settings.seq_len
     return bound.array.tokens * bound.array.dtype.itemsize / rows
 
 
