@@ -83,6 +83,20 @@ input()
         assert client.returncode == 0
 
 
+def test_it_exits_though_a_thread_of_grpc_is_stopped_with_a_call_s_lock(server):
+    script = """
+import gc, sys, threading, grpc, tokenreel
+loader = tokenreel.Loader("mix", server=sys.argv[1], seq_len=9, global_batch_size=8, device="numpy")
+next(loader.forever())
+[call] = [one for one in gc.get_objects() if issubclass(type(one), grpc.RpcError)]
+loader.close()
+holder = threading.Thread(target=call._state.condition.acquire)
+holder.start()
+holder.join()
+"""
+    subprocess.run([sys.executable, "-c", script, server], check=True, timeout=30)
+
+
 def test_the_tokenizer_can_be_fetched_and_proxies_are_ignored(mix, server, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     remote, embedded = Loader("mix", server=server, timeout=20, **BIG), Loader(mix, **BIG)

@@ -20,6 +20,7 @@ from tokenreel.v1.data_pb2_grpc import DataServiceStub
 from tokenreel.values import digest
 from tokenreel.wire import messages
 from tokenreel.wire.batches import asks_for_plan, decode_block
+from tokenreel.wire.channel import safe_at_exit
 from tokenreel.wire.replicas import Connection
 from tokenreel.wire.status import is_answer, work_in
 from tokenreel.wire.versions import Metadata, check_features, introduction, understood
@@ -104,7 +105,8 @@ class Client:
     def list_rows(self, needs: Set[str], **fields: Any) -> Iterator[pb.ListRowsResponse]:
         """It has begun, or been refused, by the time that this returns."""
         request = pb.ListRowsRequest(**fields)
-        return self._begun(self._stub.ListRows(request, metadata=self._metadata(needs)), needs)
+        call = self._stub.ListRows(request, metadata=self._metadata(needs))
+        return self._begun(safe_at_exit(call), needs)
 
     def stream(
         self, request: Request, sent: SentPlan, portions: Portions, stop: Stop
@@ -171,7 +173,7 @@ class Client:
     def _replies(
         self, start: Any, sent: object, needs: Set[str], stop: Stop
     ) -> Iterator[Iterable[bytes]]:
-        call = start(sent, metadata=self._metadata(needs))
+        call = safe_at_exit(start(sent, metadata=self._metadata(needs)))
         stop.interrupt = call.cancel
         try:
             yield () if stop.is_set() else self._begun(call, needs)

@@ -1,12 +1,17 @@
 """Addresses, and connections that notice a dead peer."""
 
+import functools
 import os
 import re
+import sys
+from typing import Any, TypeVar
 
 import grpc
 
 from tokenreel.errors import UsageError
 from tokenreel.wire.security import Tls, read_tls
+
+Call = TypeVar("Call")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})")
 _NO_PROXY = ("grpc.enable_http_proxy", 0)  # http_proxy would apply even to loopback
@@ -62,3 +67,23 @@ def connect(address: str, tls: Tls | None = None, name: str = "") -> grpc.Channe
     named = [("grpc.ssl_target_name_override", name)] if name else []
     credentials = grpc.ssl_channel_credentials(*read_tls(tls))
     return grpc.secure_channel(f"dns:///{address}", credentials, [*options, *named])
+
+
+def safe_at_exit(call: Call) -> Call:
+    """A streaming call that cannot hang the process as it ends.
+
+    gRPC's finalizer takes the call's lock. By then Python has stopped gRPC's threads wherever they
+    were, and with a frozen server, one of them held that lock in about one exit in 200.
+    """
+    kind: Any = type(call)
+    call.__class__ = _without_last_finalizer(kind)
+    return call
+
+
+@functools.cache
+def _without_last_finalizer(kind: Any) -> Any:
+    def finalize(call: Any, is_finalizing: Any = sys.is_finalizing) -> None:  # globals may be gone
+        if not is_finalizing():
+            kind.__del__(call)
+
+    return type(kind.__name__, (kind,), {"__del__": finalize})
