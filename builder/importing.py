@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
-from tokenreel.builder.vocabulary import describe, read_vocabulary
+from tokenreel.builder.encode.vocabulary import describe, read_vocabulary
 from tokenreel.errors import DataError, InputError, MismatchError, UsageError
 from tokenreel.pool import usable_cores
 from tokenreel.store.files import REPAIR, sha256_of

@@ -10,19 +10,19 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
-from tokenreel.builder.cluster import Cluster
+from tokenreel.builder.encode.vocabulary import describe, find_vocabulary, warm_up
 from tokenreel.builder.fields import FieldTypes
 from tokenreel.builder.inputs.listing import Listing
-from tokenreel.builder.lane import Workshop
-from tokenreel.builder.lease import Watcher, heartbeat
-from tokenreel.builder.mirror import Mirror
 from tokenreel.builder.progress import Control, Observer, Stopped
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.refill import lacking_fields, refilled, with_kept_fields
 from tokenreel.builder.report import Report, make_report
-from tokenreel.builder.reuse import Comparison, check_first_records, compare, holds_tokens
-from tokenreel.builder.schedule import Schedule
-from tokenreel.builder.vocabulary import describe, find_vocabulary, warm_up
+from tokenreel.builder.resume.compare import Comparison, check_first_records, compare, holds_tokens
+from tokenreel.builder.resume.lease import Watcher, heartbeat
+from tokenreel.builder.resume.mirror import Mirror
+from tokenreel.builder.resume.refill import lacking_fields, refilled, with_kept_fields
+from tokenreel.builder.schedule.cluster import Cluster
+from tokenreel.builder.schedule.loop import Schedule
+from tokenreel.builder.schedule.source import BuildContext
 from tokenreel.errors import BuildError, DataError, MismatchError, TokenreelError, UsageError
 from tokenreel.pool import Pool, usable_cores
 from tokenreel.scheduler import running
@@ -287,7 +287,7 @@ class _Run:
     ) -> None:
         with contextlib.closing(Writer(self._root, last)) as writer:
             types = FieldTypes(kinds_by_name(manifest.sources.values()), self._observer.note)
-            shop = Workshop(
+            shop = BuildContext(
                 self._recipe, manifest, writer, pool, self._observer, self._bucket, types
             )
             schedule, claimed = Schedule(shop, comparison.work), False

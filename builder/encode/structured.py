@@ -7,10 +7,10 @@ import numpy as np
 from tokenreel.builder.encode.chat import ChatEncoder
 from tokenreel.builder.encode.encoded import Document, Encoded, Tokens
 from tokenreel.builder.encode.specials import Specials
+from tokenreel.builder.encode.template_files import no_template
 from tokenreel.builder.inputs.examples import Conversation, Example, Ids, Malformed, Pair
 from tokenreel.builder.inputs.records import Broken
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.template_files import no_template
 from tokenreel.store.manifest import ChatTemplate, TokenizerInfo
 
 

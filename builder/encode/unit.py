@@ -19,9 +19,9 @@ from tokenreel.builder.encode.text import TextEncoder
 from tokenreel.builder.fields import FirstSeen, write_shard_fields
 from tokenreel.builder.inputs.examples import Example
 from tokenreel.builder.inputs.records import Blank, Broken, Content, Record, size_of
-from tokenreel.builder.receipts import Fingerprint, hash_texts
+from tokenreel.builder.resume.receipts import Fingerprint, hash_texts
+from tokenreel.builder.schedule.units import Piece
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.units import Piece
 from tokenreel.errors import InputError, Outage, TokenreelError
 from tokenreel.memo import Memo
 from tokenreel.store.files import read_checked

@@ -19,9 +19,9 @@ from tests.support import PROJECT
 from tokenreel.builder.access import Access
 from tokenreel.builder.encode.specials import Specials
 from tokenreel.builder.encode.structured import ExampleEncoder
+from tokenreel.builder.encode.vocabulary import describe, find_vocabulary
 from tokenreel.builder.inputs.records import Broken, example_reader
 from tokenreel.builder.recipe import load_recipe
-from tokenreel.builder.vocabulary import describe, find_vocabulary
 
 TODAY = {"date": datetime.date.today().isoformat()}  # transformers reads the clock
 # Each family's template, and the kinds of conversation that transformers can render with it.

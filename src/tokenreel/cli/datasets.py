@@ -86,7 +86,7 @@ def build(
         return
     for key in filter(resources.get, resources):
         raise UsageError(f"a builder service has its own --{key}. Leave it out here.")
-    from tokenreel.builder.submit import submit
+    from tokenreel.builder.service.submit import submit
 
     with Display() as display:
         report = submit(
@@ -164,8 +164,8 @@ def verify(folder: Path, recipe: Path | None) -> None:
     snapshot = store.verify(folder)
     if recipe:
         with needs("build"):
-            from tokenreel.builder.attest import attest
             from tokenreel.builder.recipe import load_recipe
+            from tokenreel.builder.resume.attest import attest
 
         attest(snapshot, *load_recipe((), recipe, {}))
     files = sum(1 for _ in read_head(folder).manifest.files())

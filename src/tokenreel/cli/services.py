@@ -117,10 +117,10 @@ def builder(
         raise UsageError("--out names the dataset of --recipe. Give both, or neither.")
     with needs("build"):
         from tokenreel.builder.access import Access
-        from tokenreel.builder.jobs import Jobs
         from tokenreel.builder.recipe import load_recipe
         from tokenreel.builder.run import Resources
-        from tokenreel.builder.service import BuilderService
+        from tokenreel.builder.service.handlers import BuilderService
+        from tokenreel.builder.service.jobs import Jobs
     from tokenreel.wire import serving
 
     with contextlib.closing(Jobs(root, Access(allow), Resources(**resources))) as jobs:

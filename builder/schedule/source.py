@@ -15,10 +15,10 @@ from tokenreel.builder.encode.unit import Fault, Outcome, Task, encode_unit
 from tokenreel.builder.fields import FieldTypes
 from tokenreel.builder.inputs.formats import place
 from tokenreel.builder.progress import Observer
-from tokenreel.builder.receipts import Reading, Receipt, Remaining
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.report import SKIPS
-from tokenreel.builder.units import Cutter, Lines
+from tokenreel.builder.resume.receipts import Reading, Receipt, Remaining
+from tokenreel.builder.schedule.units import Cutter, Lines
 from tokenreel.errors import InputError, TokenreelError
 from tokenreel.store.files import write_file
 from tokenreel.store.manifest import Commit, Manifest, Split
@@ -35,7 +35,7 @@ class Workers(Protocol):
     def submit(self, function: Callable[[Task], Outcome], task: Task, /) -> Future[Outcome]: ...
 
 
-class Workshop(NamedTuple):
+class BuildContext(NamedTuple):
     """What all lanes of a build share."""
 
     recipe: Recipe
@@ -47,10 +47,10 @@ class Workshop(NamedTuple):
     field_types: FieldTypes
 
 
-class Lane:
+class SourceBuild:
     """Reads the source's feeds one after another, so that timing never affects a split's order."""
 
-    def __init__(self, shop: Workshop, name: str, feeds: dict[Split, Remaining]) -> None:
+    def __init__(self, shop: BuildContext, name: str, feeds: dict[Split, Remaining]) -> None:
         self._shop, self.name, self._feeds = shop, name, deque(feeds.items())
         source = shop.manifest.sources[name]
         self._budgets = shop.manifest.builds[-1].budgets.get(name, {})

@@ -12,8 +12,8 @@ import xxhash
 from tokenreel.builder.inputs.examples import Example, without_surrogates
 from tokenreel.builder.inputs.formats import read_records
 from tokenreel.builder.inputs.records import Blank, Broken, Input, Record
+from tokenreel.builder.schedule.units import Resume
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.units import Resume
 from tokenreel.errors import InputError
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import File

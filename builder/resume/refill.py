@@ -16,8 +16,8 @@ from tokenreel.builder.fields import FieldTypes, ShardFields, write_shard_fields
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Input, Record
-from tokenreel.builder.receipts import Reading, known_inputs, read_receipt, reads_as
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.resume.receipts import Reading, known_inputs, read_receipt, reads_as
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import MismatchError
 from tokenreel.store.fields import counted, kinds_by_name, without_fields

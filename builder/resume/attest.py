@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tokenreel.builder.access import Access
+from tokenreel.builder.encode.vocabulary import find_vocabulary
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.reuse import compare
-from tokenreel.builder.vocabulary import find_vocabulary
+from tokenreel.builder.resume.compare import compare
 from tokenreel.errors import MismatchError, require
 from tokenreel.store.records import read_head
 from tokenreel.store.snapshot import Snapshot

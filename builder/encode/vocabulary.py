@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenreel.builder.access import Access
+from tokenreel.builder.encode.template_files import ReadFile, find_template
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.template_files import ReadFile, find_template
 from tokenreel.errors import NotFoundError, UsageError
 from tokenreel.store.manifest import Masking, TokenizerInfo
 from tokenreel.store.tokenizer import BYTES_BOS, BYTES_EOS, bytes_definition, load_tokenizer

@@ -4,20 +4,20 @@ import shutil
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
-from tokenreel.builder.lane import Lane, Workshop
 from tokenreel.builder.progress import Control, Progress
-from tokenreel.builder.receipts import Remaining
+from tokenreel.builder.resume.receipts import Remaining
+from tokenreel.builder.schedule.source import BuildContext, SourceBuild
 from tokenreel.errors import BuildError
 from tokenreel.store.manifest import Split
 from tokenreel.wording import amount, size
 
 
 class Schedule:
-    def __init__(self, shop: Workshop, work: dict[str, dict[Split, Remaining]]) -> None:
+    def __init__(self, shop: BuildContext, work: dict[str, dict[Split, Remaining]]) -> None:
         self._shop = shop
         ended = shop.manifest.builds[-1].ends
         self._lanes = [
-            Lane(shop, name, work.get(name, {}))
+            SourceBuild(shop, name, work.get(name, {}))
             for name in shop.recipe.sources
             if name not in ended
         ]
@@ -37,7 +37,7 @@ class Schedule:
             for lane in self._lanes:
                 lane.close()
 
-    def _advance(self, lanes: list[Lane]) -> None:
+    def _advance(self, lanes: list[SourceBuild]) -> None:
         """Start one unit, or wait for one; then commit what can be."""
         workers = self._shop.pool.workers
         futures = [future for lane in lanes for future in lane.futures]

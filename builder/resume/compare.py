@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenreel.builder.encode.vocabulary import Vocabulary
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Blank, Broken, bare
-from tokenreel.builder.receipts import Remaining, Reread, remaining
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.resume.receipts import Remaining, Reread, remaining
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.builder.vocabulary import Vocabulary
 from tokenreel.errors import InputError
 from tokenreel.store.manifest import SPLITS, Manifest, Masking, Source, Split
 from tokenreel.store.writer import tokenizer_file

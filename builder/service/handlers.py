@@ -6,8 +6,8 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from tokenreel.builder.jobs import Entry, Jobs
 from tokenreel.builder.recipe import make_recipe
+from tokenreel.builder.service.jobs import Entry, Jobs
 from tokenreel.errors import UsageError
 from tokenreel.parsing import parse_mapping
 from tokenreel.v1 import builder_pb2 as pb

@@ -1,0 +1,1 @@
+"""What a build may keep of a dataset that is already there, and how to go on from it."""

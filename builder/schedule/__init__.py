@@ -1,0 +1,1 @@
+"""Cuts inputs into units, runs them on workers, and commits them in order."""

@@ -1,0 +1,1 @@
+"""The builder as a gRPC service, and its client."""
