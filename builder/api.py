@@ -95,12 +95,15 @@ def build(
     `options` are a recipe's keys, such as `tokenizer`, `text_key`, `validation` and `tokens`. With
     `background=True`, this returns as soon as `Loader(out, follow=True)` can open the dataset.
     """
-    checked, base = load_recipe(inputs, recipe, options)
-    place = os.fspath(out)
-    target = place.rstrip("/") if "://" in place else Path(os.path.abspath(os.path.expanduser(out)))
     resources = Resources(workers, scheduler, None if store is None else os.fspath(store))
-    job = Job(checked, base, target, resources, force)
+    job = Job(*load_recipe(inputs, recipe, options), output_at(out), resources, force)
     if background:
         return BackgroundBuild(job)
     with Display(progress) as display:
         return run_build(job, display, Control())
+
+
+def output_at(out: StrPath) -> Path | str:
+    """A bucket's URL, or an absolute path."""
+    place = os.fspath(out)
+    return place.rstrip("/") if "://" in place else Path(os.path.abspath(os.path.expanduser(out)))

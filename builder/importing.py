@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +13,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokenreel.builder.access import Access
-from tokenreel.builder.encode.vocabulary import describe, read_vocabulary
+from tokenreel.builder.encode.tokenizer_files import files_of
+from tokenreel.builder.encode.vocabulary import describe, read_vocabulary, token_or_id
+from tokenreel.builder.inputs.signatures import HEAD_BYTES, LFS_POINTER, identify
 from tokenreel.errors import DataError, InputError, MismatchError, UsageError
 from tokenreel.pool import usable_cores
 from tokenreel.store.files import REPAIR, sha256_of
 from tokenreel.store.foreign import olmo
+from tokenreel.store.foreign.base import head
 from tokenreel.store.foreign.formats import find_files, looks_held_out, read_file
 from tokenreel.store.foreign.scan import Marks, Scanned, scan
 from tokenreel.store.manifest import (
@@ -34,12 +37,20 @@ from tokenreel.store.manifest import (
 )
 from tokenreel.store.records import read_head, record_numbers
 from tokenreel.store.snapshot import Snapshot
-from tokenreel.store.writer import Superseded, Writer, foreign_files, is_own, unit_stem
+from tokenreel.store.writer import (
+    Superseded,
+    Writer,
+    foreign_files,
+    is_own,
+    tokenizer_file,
+    unit_stem,
+)
 from tokenreel.values import check_name, digest
-from tokenreel.wording import listed
+from tokenreel.wording import file_name, listed
 
 _REMARKS = {
     "known": "files were imported before",
+    "resumed": "shards had been read by an import that was stopped",
     "copies": "files have the same tokens as one that is already there, and were left out",
     "empty_files": "files hold no tokens",
     "empty": "empty documents were left out",
@@ -77,15 +88,15 @@ def run_import(job: Import) -> list[str]:
     fresh = _unseen(paths, sources, job.source, split)
     with (
         contextlib.closing(Writer(job.out, last)) as writer,
-        ThreadPoolExecutor(usable_cores()) as files,
-        ThreadPoolExecutor(usable_cores()) as spans,
+        _threads() as files,
+        _threads() as spans,
     ):
         source = sources.get(job.source, Source())
         before = source.splits.get(split, ())
         stems = (unit_stem(split, number) for number in itertools.count(len(before)))
-        one = functools.partial(
-            _read, job, Marks(tokenizer.eos_id, tokenizer.bos_id), writer, spans
-        )
+        scratch = writer.staging.with_name(f"{last + 1:010}-{0:016}")  # the claim removes it
+        marks = Marks(tokenizer.eos_id, tokenizer.bos_id)
+        one = functools.partial(_read, job, marks, scratch, spans)
         found = list(files.map(one, fresh, stems))
         counts = sum((f.scanned.counts for f in found), Counter(known=len(paths) - len(fresh)))
         manifest = old and replace(old, sources=sources)
@@ -93,7 +104,7 @@ def run_import(job: Import) -> list[str]:
         if shards := [shard for f in found for shard in f.scanned.shards]:
             manifest = _manifest(old, tokenizer, found, counts)
             manifest = manifest.with_masks(_masks(old, job.source, found))
-            placed = writer.place(writer.staging, job.source, shards)
+            placed = writer.place(scratch, job.source, shards)
             sources[job.source] = replace(source, splits=source.splits | {split: before + placed})
             recipe = {"import": [str(f.path) for f in found], "source": job.source, "split": split}
             build = Build(
@@ -107,12 +118,25 @@ def run_import(job: Import) -> list[str]:
             manifest = manifest.after([End(name) for name in sources])
         if not manifest:
             raise InputError(f"there are no tokens in {listed(map(str, paths))}. Check the path.")
-        if manifest != old:
+        *earlier, latest = manifest.builds
+        latest = latest.with_notes({"folder": file_name(os.path.realpath(job.out))})
+        manifest = replace(manifest, builds=(*earlier, latest))
+        if manifest != old or scratch.exists():
             try:
                 writer.claim(manifest, definition)
             except Superseded:
                 raise MismatchError(f"{job.out} changed meanwhile. Run this again.") from None
     return [f"{counts[key]:,} {text}" for key, text in _REMARKS.items() if counts[key]]
+
+
+@contextlib.contextmanager
+def _threads() -> Iterator[Executor]:
+    """After an error or Ctrl-C, work that has not begun is dropped."""
+    threads = ThreadPoolExecutor(usable_cores())
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _pinned(shard: Shard) -> Shard:
@@ -127,13 +151,19 @@ def _existing(job: Import) -> tuple[int, Manifest | None]:
     numbers = record_numbers(job.out)
     if job.force:
         return max(numbers, default=-1), None
-    if numbers and (head := read_head(job.out)).manifest.imported and not head.manifest.selection:
+    if numbers and (found := read_head(job.out)).manifest.imported and not found.manifest.selection:
         try:
             Snapshot.open(job.out).check_sizes()
         except DataError as error:
-            moved = "If its files have moved, import them all again with --force."
+            moved = "If its files have moved without it, import them all again with --force."
             raise DataError(str(error).replace(REPAIR, moved)) from None
-        return head.number, head.manifest
+        return found.number, found.manifest
+    if numbers:
+        maker = "select" if found.manifest.selection else "build"
+        raise MismatchError(
+            f"{job.out} was made by `tokenreel {maker}`. Import into another --out; a run can mix "
+            "the two. --force deletes what is there."
+        )
     others = (
         [name for name in foreign_files(job.out) if name != "shards"] if job.out.exists() else []
     )
@@ -202,9 +232,16 @@ def _masks(old: Manifest | None, source: str, found: list[_Found]) -> dict[str, 
 
 
 def _tokenizer(job: Import, old: Manifest | None) -> tuple[TokenizerInfo, bytes | None]:
-    eos, bos = (int(t) if t and t.isdecimal() else t for t in (job.eos, job.bos))
+    eos, bos = token_or_id(job.eos), token_or_id(job.bos)
     if job.tokenizer:
-        vocabulary = read_vocabulary(job.tokenizer, eos, bos, Path.cwd(), Access())
+        read = files_of(job.tokenizer, Path.cwd(), Access())
+        vocabulary = read_vocabulary(job.tokenizer, job.eos, job.bos, read)
+        if (
+            old
+            and vocabulary.in_0_1
+            and tokenizer_file(vocabulary.in_0_1.definition) == old.tokenizer.file
+        ):
+            vocabulary = vocabulary._replace(definition=vocabulary.in_0_1.definition)
         info, definition = replace(describe(vocabulary), library=""), vocabulary.definition
     elif isinstance(eos, str) or isinstance(bos, str):
         raise UsageError("without a --tokenizer, give --eos and --bos as ids, such as 50256.")
@@ -254,8 +291,11 @@ def _unseen(paths: list[Path], sources: dict[str, Source], name: str, split: Spl
 
 
 def _read(
-    job: Import, marks: Marks, writer: Writer, spans: Executor, path: Path, stem: str
+    job: Import, marks: Marks, scratch: Path, spans: Executor, path: Path, stem: str
 ) -> _Found:
+    with contextlib.suppress(OSError):
+        if identify(head(path, HEAD_BYTES)) == LFS_POINTER:
+            raise InputError(f"{path} is {LFS_POINTER}.")
     format, file = read_file(path, job.format, job.dtype)
     if format == "llm.c" and marks.eos is not None:
         raise UsageError(f"in {path}, the separator starts each document. Give it as --bos alone.")
@@ -265,7 +305,7 @@ def _read(
             f"{path} has a loss mask, and no .csv.gz to say where its conversations end. Copy that "
             "too, or name their separator with --eos or --bos."
         )
-    return _Found(path, (file.dtype, bounded), scan(file, marks, writer.staging, stem, spans))
+    return _Found(path, (file.dtype, bounded), scan(file, marks, scratch, stem, spans))
 
 
 def _manifest(

@@ -26,6 +26,7 @@ _CHAT_OPTIONS = {
     "max_tokens": "max_tokens",
     "too_long": "too_long",
 }
+_NO_TOKENIZER = "give a --tokenizer: a Hub name, a folder, a tokenizer.json or `bytes`."
 
 
 class HeldOut(Value, frozen=True, omit_defaults=True):
@@ -49,6 +50,8 @@ class Recipe(Value, frozen=True, omit_defaults=True):
     unit_bytes: Annotated[int, msgspec.Meta(ge=256, le=2**30)] = 4 * 2**20
     on_error: Literal["fail", "skip"] = "fail"
     frozen: bool = False
+    append: bool = False
+    cuts: Literal[1, 2] = 2
 
     def __post_init__(self) -> None:
         for key in ("eos", "bos"):
@@ -63,6 +66,8 @@ class Recipe(Value, frozen=True, omit_defaults=True):
         self._check()
 
     def _check(self) -> None:
+        require(self.tokenizer or self.append, _NO_TOKENIZER)
+        require(not (self.append and self.frozen), "a frozen recipe cannot `append`.")
         for name in self.sources:
             check_name(name, "source")
         columns = {field.name for source in self.sources.values() for field in source.named_fields}
@@ -111,7 +116,9 @@ class Recipe(Value, frozen=True, omit_defaults=True):
     def canonical(self) -> dict[str, Any]:
         """What decides the dataset's content, without defaults. This is what is hashed."""
         sources = {name: replace(source, fields=()) for name, source in self.sources.items()}
-        content = replace(self, sources=sources, on_error="fail", frozen=False)
+        content = replace(
+            self, sources=sources, on_error="fail", frozen=False, append=False, cuts=2
+        )
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(content, order="sorted"))
         return fields
 
@@ -136,6 +143,9 @@ def make_recipe(fields: Mapping[str, Any], overrides: Mapping[str, Any], what: s
             merged[key] = {**merged[key], "fraction": value}  # keeps a held-out split's cap
         elif key not in _CHAT_OPTIONS:
             merged[key] = value
+    if merged.get("append"):
+        merged.setdefault("tokenizer", "")  # the dataset's own
+    merged |= {role: str(merged[role]) for role in ("eos", "bos") if type(merged.get(role)) is int}
     recipe = convert(merged, Recipe, what)
     return _with_chat_options(recipe, chat, what) if chat else recipe
 
@@ -164,10 +174,7 @@ def load_recipe(
     if bool(inputs) == (recipe is not None):
         raise UsageError("give either inputs and a --tokenizer, or a --recipe.")
     if recipe is None:
-        if "tokenizer" not in overrides:
-            raise UsageError(
-                "give a --tokenizer: a Hub name, a folder, a tokenizer.json or `bytes`."
-            )
+        require("tokenizer" in overrides or overrides.get("append"), _NO_TOKENIZER)
         return make_recipe(
             {"sources": {"default": {"inputs": inputs}}}, overrides, "build"
         ), Path.cwd()

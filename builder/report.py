@@ -6,6 +6,7 @@ from tokenreel.store.fields import counted
 from tokenreel.store.manifest import SPLITS
 from tokenreel.store.snapshot import Info, Snapshot
 from tokenreel.values import Value
+from tokenreel.wording import printable
 
 SKIPS = {
     "null": "null",
@@ -20,6 +21,7 @@ _REMARKS = {
     "extra_chunks": "more documents came from cutting long ones into chunks",
     "fim": "documents were rearranged for fill-in-the-middle",
     "surrogates": "records had lone surrogates, now U+FFFD",
+    "doubtful": "may not have been read as their files meant, as was warned when they were read",
     "truncated": "were truncated to max_tokens",
     "typed_names": "with a special token's name typed in a message, where it stays text",
     "reasoning_dropped": "whose last answer has reasoning that the template leaves out",
@@ -44,6 +46,7 @@ class Report(Value, frozen=True):
     def __str__(self) -> str:
         verb = "is up to date" if self.cached else "is built"
         lines = [f"{self.path} {verb}, with fingerprint {self.info.fingerprint[:16]}"]
+        lines.append(f"BOS {self._token(self.info.bos_id)}, EOS {self._token(self.info.eos_id)}")
         for name, counts in self.counts.items():
             fates = [f"{counts['written']:,} written"]
             fates += [f"{counts[key]:,} {text}" for key, text in SKIPS.items() if counts[key]]
@@ -53,11 +56,15 @@ class Report(Value, frozen=True):
                 lines.append(f"  {split}: {held.documents:,} documents, {held.tokens:,} tokens")
             if name in self.masks:
                 lines.append(str(self.masks[name]))
-        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+        return "\n".join(lines + [printable(f"warning: {warning}") for warning in self.warnings])
+
+    def _token(self, number: int | None) -> str:
+        names = [name for name, other in self.info.special_ids.items() if other == number]
+        return f"{names[0]!r} (id {number})" if names else "none"
 
 
-def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
-    info, budgets, warnings = snapshot.info, recipe.budgets(), []
+def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool, warnings: list[str]) -> Report:
+    info, budgets = snapshot.info, recipe.budgets()
     for split in SPLITS:
         for name in recipe.holders(split):
             held, budget = info.sources[name].get(split), budgets.get(name, {}).get(split, 0)
@@ -72,6 +79,11 @@ def make_report(snapshot: Snapshot, recipe: Recipe, cached: bool) -> Report:
                     f"the {budget:,} asked for."
                 )
     for name, source in sorted(snapshot.header.sources.items()):
+        if source.counts.get("without_id") == sum(s.documents for s in info.sources[name].values()):
+            warnings.append(
+                f"no record of source {name} has the id key {recipe.sources[name].id_key!r}, so "
+                "its documents have no ids. Check its spelling; a nested one is written a.b."
+            )
         for field, kinds in counted(source.counts).items():
             if kinds.keys() <= {"null"}:
                 warnings.append(

@@ -80,6 +80,8 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
     labels_key: _Key | None = None
     mask_key: _Key | None = None
     parse_special_tokens: bool = False
+    records_key: _Key | None = None
+    separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1000)] | None = None
 
     def __post_init__(self) -> None:
         for key in ("inputs", "validation_inputs", "test_inputs"):
@@ -138,6 +140,10 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
         require(
             not (self.chat and self.text_key != "text"),
             "`chat` does not read `text_key`. Name the conversation's key in `chat`.",
+        )
+        require(
+            not self.separator or self.document == "file",
+            "`separator` and `document` each say where a document ends. Give one.",
         )
         require(
             not self.fim or not (self.has_examples or self.parse_special_tokens),

@@ -21,6 +21,7 @@ from tokenreel.dataserver.streams import Streams
 from tokenreel.dataserver.work import Work
 from tokenreel.errors import TokenreelError, require
 from tokenreel.memo import Memo
+from tokenreel.store.beats import current_info
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.ranges.mappings import keep_freed_memory
 from tokenreel.stream.inspect.forecast import epoch_rows
@@ -114,7 +115,7 @@ class DataService:
 
         async def add(name: str) -> None:
             with contextlib.suppress(TokenreelError):
-                info = await self._work.run(name, lambda: self._catalog.open(name).info)
+                info = await self._work.run(name, lambda: current_info(self._catalog.open(name)))
                 rows.append((name, info.status, info.tokens))
 
         with contextlib.suppress(TokenreelError, TimeoutError):
@@ -135,9 +136,11 @@ class DataService:
         snapshot = await self._run(request, call, lambda: self._catalog.open(request.dataset))
 
         def described() -> bytes:
-            reply = pb.DescribeDatasetResponse(info=messages.info_message(snapshot.info))
+            reply = pb.DescribeDatasetResponse(info=messages.info_message(current_info(snapshot)))
             return reply.SerializeToString()
 
+        if snapshot.header.status == "building":  # its builder may die with no change to it
+            return await self._run(request, call, described)
         return self._described.get(snapshot.version, described, len)
 
     async def GetTokenizer(
@@ -215,7 +218,7 @@ class DataService:
     async def _answer(self, request: Any, call: Call) -> Any:
         return await self._run(request, call, lambda: answer(self._plans, request))
 
-    AmendPlan = ExplainStep = LocateDocument = DigestSteps = CountTargets = _answer
+    AmendPlan = ExplainStep = LocateDocument = DigestSteps = CountTargets = ForecastRun = _answer
 
     async def ListRows(self, request: pb.ListRowsRequest, call: Call) -> None:
         with self._streams.slot():

@@ -2,17 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenreel.builder.access import Access
+from tokenreel.builder.encode.tokenizer_files import ReadFile
 from tokenreel.builder.source_recipe import RESERVED_VARIABLES, SourceRecipe
 from tokenreel.errors import NotFoundError, UsageError, require
 from tokenreel.store.manifest import ChatTemplate
 from tokenreel.wording import suggest
-
-ReadFile = Callable[[str], bytes | None]  # gives one of a tokenizer's files, if it has that
 
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}

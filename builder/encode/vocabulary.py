@@ -1,72 +1,112 @@
-"""Finds a tokenizer's files, and the ids of the special tokens that a recipe uses."""
+"""The tokenizer that a recipe names, and the ids of the special tokens that it uses."""
 
 import functools
 import importlib
-import json
-import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenreel.builder.access import Access
-from tokenreel.builder.encode.template_files import ReadFile, find_template
+from tokenreel.builder.encode.template_files import find_template
+from tokenreel.builder.encode.tokenizer_files import (
+    ReadFile,
+    configured,
+    files_of,
+    naming,
+    read_definition,
+    with_configured_tokens,
+)
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.errors import NotFoundError, UsageError
-from tokenreel.store.manifest import Masking, TokenizerInfo
-from tokenreel.store.tokenizer import BYTES_BOS, BYTES_EOS, bytes_definition, load_tokenizer
+from tokenreel.errors import UsageError
+from tokenreel.store.files import read_checked
+from tokenreel.store.manifest import Manifest, Masking, TokenizerInfo
+from tokenreel.store.tokenizer import load_tokenizer
 from tokenreel.store.writer import tokenizer_file
 from tokenreel.wording import suggest
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
+_MARKUP = re.compile(r"<.+>|\[.+\]")  # as control tokens look, whether or not they are declared
 
 
 class Vocabulary(NamedTuple):
-    """A tokenizer as found. A token is its text, or its id where a config gave only that."""
+    """A tokenizer as found. A token is its text, or its id."""
 
     name: str
     definition: bytes
     eos: str | int | None
     bos: str | int | None
+    automatic: tuple[str, ...] = ()  # those of "eos" and "bos" that its configs chose
+    in_0_1: "Vocabulary | None" = None  # as release 0.1 found it, where that differs
     sentinels: tuple[str, ...] = ()
     cuts_text: bool = False  # parts of a text will be tokenized separately
     masks: dict[str, Masking] = {}
 
 
+class Examined(NamedTuple):
+    info: TokenizerInfo
+    hidden: list[str]  # the special tokens that release 0.1 made from ordinary text
+
+
 def find_vocabulary(recipe: Recipe, base: Path, access: Access) -> Vocabulary:
+    read = files_of(recipe.tokenizer, base, access)
+    vocabulary = read_vocabulary(recipe.tokenizer, recipe.eos, recipe.bos, read)
+    return _for_sources(vocabulary, recipe, read, {}, base, access)
+
+
+def stored_vocabulary(
+    root: Path, manifest: Manifest, recipe: Recipe, base: Path, access: Access
+) -> Vocabulary:
+    """A dataset's own, with its chat templates. Only a new source's template needs the files."""
+    info = manifest.tokenizer
+    assert info.file
+    vocabulary = Vocabulary(info.name, read_checked(root, info.file), info.eos_id, info.bos_id)
+    files = functools.cache(lambda: files_of(info.name, base, access))
+    return _for_sources(vocabulary, recipe, lambda f: files()(f), manifest.masked, base, access)
+
+
+def _for_sources(
+    vocabulary: Vocabulary,
+    recipe: Recipe,
+    read: ReadFile,
+    known: dict[str, Masking],
+    base: Path,
+    access: Access,
+) -> Vocabulary:
     fims = [source.fim for source in recipe.sources.values() if source.fim]
     sentinels = {token for fim in fims for token in (fim.prefix, fim.middle, fim.suffix)}
-    vocabulary = read_vocabulary(recipe.tokenizer, recipe.eos, recipe.bos, base, access)
-    read = functools.cache(_reader(recipe.tokenizer, base, access))
     roles = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
     named = {role: token for role, token in roles.items() if isinstance(token, str)}
 
-    def masking(source: SourceRecipe) -> Masking:
+    def masking(name: str, source: SourceRecipe) -> Masking:
+        if name in known:
+            return known[name]
         template = find_template(source, recipe.tokenizer, read, named, base, access)
         return Masking(source.options.max_tokens, template)
 
     return vocabulary._replace(
         sentinels=tuple(sorted(sentinels)),
         cuts_text=any(fim.cut == "characters" for fim in fims),
-        masks={name: masking(source) for name, source in recipe.sources.items() if source.masked},
+        masks={name: masking(name, one) for name, one in recipe.sources.items() if one.masked},
     )
 
 
-def read_vocabulary(
-    name: str, eos: str | int | None, bos: str | int | None, base: Path, access: Access
-) -> Vocabulary:
-    read = _reader(name, base, access)
-    definition = read("tokenizer.json")
-    if definition is None:
-        raise NotFoundError(
-            f"there is no tokenizer.json in {name}. Check the name; if it has only older files, "
-            "make one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
-        )
-    eos, bos = (
-        _configured(role, name, read) if token == "auto" else token
-        for role, token in (("eos", eos), ("bos", bos))
+def read_vocabulary(name: str, eos: str | None, bos: str | None, read: ReadFile) -> Vocabulary:
+    """`eos` and `bos` are as a user gives them: "auto", a token, or an id in digits."""
+    definition = read_definition(name, read)
+    given = {"eos": eos, "bos": bos}
+    automatic = tuple(role for role, token in given.items() if token == "auto")
+    found = {role: configured(role, name, read) for role in automatic}
+    in_0_1 = Vocabulary(name, definition, found.get("eos", eos), found.get("bos", bos), automatic)
+    vocabulary = in_0_1._replace(
+        definition=with_configured_tokens(definition, name, read),
+        eos=found.get("eos", token_or_id(eos)),
+        bos=found.get("bos", token_or_id(bos)),
     )
-    return Vocabulary(name, definition, eos, bos)
+    return vocabulary if vocabulary == in_0_1 else vocabulary._replace(in_0_1=in_0_1)
+
+
+def token_or_id(given: str | None) -> str | int | None:
+    return int(given) if given and re.fullmatch("[0-9]{1,18}", given) else given
 
 
 def warm_up(vocabulary: Vocabulary) -> None:
@@ -75,8 +115,13 @@ def warm_up(vocabulary: Vocabulary) -> None:
     load_tokenizer(vocabulary.definition)
 
 
+def examine(vocabulary: Vocabulary) -> Examined:
+    """This runs in a worker, since only they load the tokenizer."""
+    return Examined(describe(vocabulary), load_tokenizer(vocabulary.definition).hidden())
+
+
 def describe(vocabulary: Vocabulary) -> TokenizerInfo:
-    """Look the tokens up. This runs in a worker, since only they load the tokenizer."""
+    """Look the tokens up."""
     tokenizer = load_tokenizer(vocabulary.definition)
     ids = tokenizer.vocabulary()
     specials = {token: ids[token] for token in tokenizer.specials() if token in ids}
@@ -90,6 +135,14 @@ def describe(vocabulary: Vocabulary) -> TokenizerInfo:
             raise UsageError(
                 f"the tokenizer {vocabulary.name} has no token {token!r} to use as {role}. "
                 f"Name one of its special tokens. {suggest(token, specials)}"
+            )
+        if role.lower() in vocabulary.automatic and not (
+            token in specials or _MARKUP.fullmatch(token)
+        ):
+            raise UsageError(
+                f"a config of the tokenizer {vocabulary.name} gives {token!r} (id {ids[token]}) as "
+                f"{role}. That is an ordinary token, so the config may be another tokenizer's. "
+                f"{naming(role.lower())}"
             )
         specials[token] = ids[token]
         return ids[token]
@@ -115,63 +168,3 @@ def describe(vocabulary: Vocabulary) -> TokenizerInfo:
         bos_id=look_up(vocabulary.bos, "BOS"),
         special_ids=specials,
     )
-
-
-def _reader(name: str, base: Path, access: Access) -> ReadFile:
-    if name == "bytes":
-        config = json.dumps({"eos_token": BYTES_EOS, "bos_token": BYTES_BOS}).encode()
-        return {"tokenizer.json": bytes_definition(), "tokenizer_config.json": config}.get
-    path = base / os.path.expanduser(name)
-    hub = None if name.endswith(".json") else _HUB_NAME.fullmatch(name)
-    if hub and not (access.allows(path) and path.exists()):
-        from tokenreel.builder.inputs.hub import read_model_file
-
-        access.remote(f"hf://{hub[1]}")
-        return lambda file: read_model_file(hub[1], hub[2], file)
-    access.local(path, name)
-    if not path.exists():
-        raise NotFoundError(
-            f"there is no tokenizer at {path}. Give a tokenizer.json, a folder that holds one, "
-            "a Hub name, or `bytes`."
-        )
-
-    def read(file: str) -> bytes | None:
-        if path.is_dir():
-            found = path / file
-        elif file == "tokenizer.json":
-            found = path
-        elif path.name == "tokenizer.json":
-            found = path.with_name(file)
-        else:  # configs beside a file of another name may well be another tokenizer's
-            return None
-        try:
-            return Path(access.local(found, f"{name}: {file}")).read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise NotFoundError(f"cannot read {found}: {error.strerror}.") from None
-
-    return read
-
-
-def _configured(role: str, name: str, read: ReadFile) -> str | int:
-    """The token that the tokenizer's own configs name. Anything unclear is an error."""
-    fix = f"Name it with --{role} TOKEN (`{role}:` in a recipe), or use --{role} none."
-    for file, key in (
-        ("tokenizer_config.json", f"{role}_token"),
-        ("special_tokens_map.json", f"{role}_token"),
-        ("config.json", f"{role}_token_id"),
-    ):
-        try:
-            token: Any = json.loads(read(file) or b"{}").get(key)
-        except (ValueError, AttributeError):
-            raise UsageError(f"{file} of the tokenizer {name} is not valid JSON. {fix}") from None
-        if isinstance(token, list) and len(token) == 1:
-            [token] = token
-        if isinstance(token, dict):
-            token = token.get("content")
-        if isinstance(token, str | int):
-            return token
-        if token is not None:
-            raise UsageError(f"{file} of the tokenizer {name} gives {key} as {token}. {fix}")
-    raise UsageError(f"no config of the tokenizer {name} says which token is {role.upper()}. {fix}")

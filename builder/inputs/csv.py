@@ -13,6 +13,7 @@ from tokenreel.builder.inputs.records import (
     TOO_LARGE,
     Broken,
     Content,
+    Doubtful,
     Record,
     as_text,
     bare,
@@ -23,6 +24,7 @@ from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.store.fields import Cell
 
 _DELIMITERS = ",\t;|"
+_NO_QUOTES = "--no-quotes (`quotes: false` in a recipe)"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -39,6 +41,7 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
     lines, before, named = _Lines(text), 0, source.delimiter
     number = 1
     needed = list(source.content_keys.values())
+    paths = [field.path for field in source.named_fields]
     try:
         for header in lines:
             if re.fullmatch(r"sep=.\n", header):  # Excel's way to name the delimiter
@@ -46,39 +49,28 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
             elif header.strip(f"{_DELIMITERS} \n"):
                 break
             before += 1
+            lines.latest.clear()
         else:
             return
         delimiter = named or _delimiter(header, usual, needed[0])
-        quoting: Any = csv.QUOTE_MINIMAL if source.quotes else csv.QUOTE_NONE
-        rows = csv.reader(
-            itertools.chain([header], lines),
-            delimiter=delimiter,
-            quoting=quoting,
-            strict=True,
-            skipinitialspace=f"{delimiter} " in header,
-        )
-        keys = [key.strip() for key in next(rows)]
-        if missing := [key for key in needed if key not in keys]:
-            reason = no_such_key(source, missing[0], keys).reason
-            yield bare(
-                before + 1, Broken(f"{reason}, or delete lines above the header", fatal=True)
-            )
+        dialect = _dialect(header, delimiter, source.quotes)
+        rows = csv.reader(itertools.chain([header], lines), **dialect)
+        keys = _as_asked([key.strip() for key in next(rows)], [*needed, source.id_key, *paths])
+        if problem := _header_problem(keys, source):
+            yield bare(before + 1, Broken(problem, fatal=True))
             return
-        paths = [field.path for field in source.named_fields]
-        for key in (*needed, *paths):
-            if keys.count(key) > 1:
-                reason = f"two columns are called {key!r}; rename one"
-                yield bare(before + 1, Broken(reason, fatal=True))
-                return
         fields_at = [keys.index(path) if path in keys else None for path in paths]
         content = _content_reader(source, keys)
         id_at = keys.index(source.id_key) if source.id_key in keys else None
         number = before + rows.line_num + 1
+        lines.latest.clear()
         for row in rows:
             if len(row) == len(keys):
                 fields = [Cell(row[at]) if at is not None and row[at] else None for at in fields_at]
                 name = "" if id_at is None else row[id_at]
                 given = content(row) if _is_utf8(name) else NOT_UTF8
+                if isinstance(given, str) and (doubt := _doubt(lines.latest, row, given, dialect)):
+                    given = Doubtful.of(given, doubt)
                 yield (
                     bare(number, given)
                     if given is NOT_UTF8
@@ -90,14 +82,71 @@ def _parse(text: io.BufferedReader, source: SourceRecipe, usual: str) -> Iterato
                     reason += ". It has no line end, so the file may be cut"
                 yield bare(number, Broken(reason, fatal=not lines.whole))
             number = before + rows.line_num + 1
+            lines.latest.clear()
     except OverflowError:
         yield bare(number, TOO_LARGE._replace(fatal=True))
     except csv.Error as error:
         reason = (
             f"the file is cut, or its quotes do not pair up ({error}). If quotes are ordinary "
-            "characters in this file, set `quotes: false` in a recipe"
+            f"characters in this file, use {_NO_QUOTES}"
         )
         yield bare(number, Broken(reason, fatal=True))
+
+
+def _dialect(header: str, delimiter: str, quotes: bool) -> dict[str, Any]:
+    """Spaces after a delimiter are padding only if the header has them after every one."""
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    bare_header = re.sub('"[^"]*"', "x", header) if quotes else header
+    cells = [cell for cell in bare_header.rstrip("\n").split(delimiter)[1:] if cell]
+    padded = bool(cells) and all(cell.startswith(" ") for cell in cells)
+    return {"delimiter": delimiter, "quoting": quoting, "strict": True, "skipinitialspace": padded}
+
+
+def _as_asked(keys: list[str], wanted: list[str]) -> list[str]:
+    """The header's keys, with those that differ from a wanted one only in case spelled as it is.
+
+    >>> _as_asked(["ID", "Text", "text"], ["text", "id"])
+    ['id', 'Text', 'text']
+    """
+    absent = {key.casefold(): key for key in wanted if key not in keys}
+    return [key if key in wanted else absent.get(key.casefold(), key) for key in keys]
+
+
+def _header_problem(keys: list[str], source: SourceRecipe) -> str | None:
+    needed = source.content_keys.values()
+    if missing := [key for key in needed if key not in keys]:
+        return f"{no_such_key(source, missing[0], keys).reason}, or delete lines above the header"
+    used = *needed, *(field.path for field in source.named_fields)
+    twice = (key for key in used if keys.count(key) > 1)
+    return next((f"two columns are called {key!r}; rename one" for key in twice), None)
+
+
+def _doubt(lines: list[str], row: list[str], text: str, dialect: dict[str, Any]) -> str | None:
+    """Why the row that these lines made may not be what the file meant."""
+    delimiter = dialect["delimiter"]
+    if (
+        dialect["skipinitialspace"]
+        and text
+        and f"{delimiter}  {text.split(' ')[0]}" in _squeezed(lines[0])
+    ):
+        return (
+            "the header has a space after each delimiter, so the spaces before this text were "
+            "dropped too. If they belong to it, put the texts in quotes"
+        )
+    if len(lines) < 2 or len(row) < 2:
+        return None
+    cells = [line.split(delimiter) for line in lines]
+    numbered = all(line[0].isdecimal() for line in cells)
+    if all(len(line) == len(row) for line in cells) and (delimiter == "\t" or numbered):
+        return (
+            "a quote joins lines that each look like a row. If quotes are ordinary characters in "
+            f"this file, build again with {_NO_QUOTES}"
+        )
+    return None
+
+
+def _squeezed(line: str) -> str:
+    return re.sub("  +", "  ", line)
 
 
 def _content_reader(source: SourceRecipe, keys: list[str]) -> Callable[[list[str]], Content]:
@@ -123,7 +172,7 @@ def _delimiter(header: str, usual: str, text_key: str) -> str:
 
     def fit(delimiter: str) -> tuple[bool, int, bool]:
         keys = [key.strip() for key in next(csv.reader([header], delimiter=delimiter))]
-        return text_key in keys, len(keys), delimiter == usual
+        return text_key in _as_asked(keys, [text_key]), len(keys), delimiter == usual
 
     return max(_DELIMITERS, key=fit)
 
@@ -134,6 +183,7 @@ class _Lines(Iterator[str]):
     def __init__(self, text: io.BufferedReader) -> None:
         self._file = io.TextIOWrapper(text, "utf-8", "surrogateescape")
         self.whole = True  # whether the latest line had an ending
+        self.latest: list[str] = []  # those given since the caller last cleared this
 
     def __next__(self) -> str:
         if not (line := self._file.readline(MAX_DOCUMENT_BYTES + 2)):
@@ -141,6 +191,7 @@ class _Lines(Iterator[str]):
         if len(line) > MAX_DOCUMENT_BYTES + 1:
             raise OverflowError
         self.whole = line.endswith("\n")
+        self.latest.append(line)
         return line
 
     def __del__(self) -> None:

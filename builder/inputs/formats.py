@@ -6,8 +6,15 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tokenreel.builder.inputs import csv, json, text
-from tokenreel.builder.inputs.records import Input, Record
-from tokenreel.builder.inputs.streams import COMPRESSED_SUFFIXES, open_text, read_lines
+from tokenreel.builder.inputs.records import Broken, Input, Record, bare
+from tokenreel.builder.inputs.signatures import LFS_POINTER
+from tokenreel.builder.inputs.streams import (
+    COMPRESSED_SUFFIXES,
+    Line,
+    NotData,
+    open_text,
+    read_lines,
+)
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
 
@@ -24,7 +31,7 @@ _SUFFIXES = {
 _FORMATS = {f".{suffix}": name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _STORED_AS_IS = ("parquet", "arrow")
 
-LineParser = Callable[[Iterable[bytes | None], SourceRecipe], Iterator[Record]]
+LineParser = Callable[[Iterable[tuple[int, Line]], SourceRecipe], Iterator[Record]]
 StreamParser = Callable[[io.BufferedReader, SourceRecipe], Iterator[Record]]
 
 
@@ -41,9 +48,8 @@ def format_of(name: str) -> str | None:
 
 def choose_parser(input: Input, stream: io.BufferedReader, source: SourceRecipe) -> Parser:
     if input.format == "json":
-        return (
-            Parser(stream=json.parse_spread) if json.is_spread(stream) else Parser(json.parse_lines)
-        )
+        spread = source.records_key or json.is_spread(stream)
+        return Parser(stream=json.parse_spread) if spread else Parser(json.parse_lines)
     if input.format == "csv":
         return Parser(
             stream=csv.parse_tsv if _suffix(input.name) in (".tsv", ".tab") else csv.parse_csv
@@ -53,6 +59,8 @@ def choose_parser(input: Input, stream: io.BufferedReader, source: SourceRecipe)
             f"{input.name} is plain text, with no keys for {min(source.content_keys)} to name. "
             "Leave it out, or name its --format."
         )
+    if source.separator:
+        return Parser(stream=text.parse_separated)
     if source.document == "line":
         return Parser(text.parse_lines)
     return Parser(stream=text.parse_file if source.document == "file" else text.parse_paragraphs)
@@ -66,8 +74,21 @@ def read_records(input: Input, source: SourceRecipe) -> Iterator[Record]:
             input, source
         )
         return
-    with open_text(input, source.encoding) as (stream, _):
-        yield from parse(choose_parser(input, stream, source), stream, source)
+    try:
+        with open_text(input, source.encoding) as (stream, _):
+            yield from parse(choose_parser(input, stream, source), stream, source)
+    except NotData as error:  # in a folder of code, an archive is one more file to skip
+        if error.what == LFS_POINTER or not is_one_document(input, source):
+            raise
+        yield bare(1, Broken(f"it is {error.what}"))
+
+
+def is_one_document(input: Input, source: SourceRecipe) -> bool:
+    return input.format == "text" and source.document == "file" and not source.separator
+
+
+def is_compressed(input: Input) -> bool:
+    return input.name.lower().endswith(COMPRESSED_SUFFIXES)
 
 
 def parse(parser: Parser, stream: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:

@@ -15,7 +15,8 @@ from tokenreel.wording import suggest
 
 T = TypeVar("T")
 
-_URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/?]+))?(?:/([^?]*))?(?:\?(.*))?")
+_REVISION = r"refs/(?:convert|pr|heads|tags)/[^/?]+|[^/?]+"
+_URL = re.compile(rf"hf://datasets/([\w.-]+/[\w.-]+)(?:@({_REVISION}))?(?:/([^?]*))?(?:\?(.*))?")
 _PINNED = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _ATTEMPTS = 6
 
@@ -46,32 +47,40 @@ def resolve_commit(wanted: HubInput) -> str:
         return str(_retried(lambda: describe(wanted.repo, revision=wanted.revision)).sha)
 
 
-def list_files(wanted: HubInput, commit: str, split: str) -> list[tuple[str, int, str]]:
-    """The path in the repository, size and hash of each file, in reading order."""
+class HubFiles(NamedTuple):
+    files: list[tuple[str, int, str]]  # the path in the repository, size and hash, in reading order
+    config: Any  # how `datasets` would read them, if it chose them
+
+
+def list_files(wanted: HubInput, commit: str, split: str) -> HubFiles:
     with _hub(f"the dataset {wanted.repo}") as hub:
         return _retried(lambda: _list_files(hub.HfFileSystem(), wanted, commit, split))
 
 
-def _list_files(
-    files: Any, wanted: HubInput, commit: str, split: str
-) -> list[tuple[str, int, str]]:
+def _list_files(files: Any, wanted: HubInput, commit: str, split: str) -> HubFiles:
     top = f"datasets/{wanted.repo}@{commit}/"
+    config = None
     if not wanted.path:
-        infos = [files.info(url) for url in _split_files(wanted, commit, wanted.split or split)]
+        urls, config = _split_files(wanted, commit, wanted.split or split)
+        infos = [files.info(url) for url in urls]
     else:
         find = files.glob if re.search(r"[*\[]", wanted.path) else files.find
         found = find(top + wanted.path.rstrip("/"), detail=True)
         infos = [info for _, info in sorted(found.items()) if info["type"] == "file"]
-    return [(info["name"].removeprefix(top), info["size"], info["blob_id"]) for info in infos]
+    listed = [(info["name"].removeprefix(top), info["size"], info["blob_id"]) for info in infos]
+    return HubFiles(listed, config)
 
 
-def _split_files(wanted: HubInput, commit: str, split: str) -> list[str]:
+def _split_files(wanted: HubInput, commit: str, split: str) -> tuple[list[str], Any]:
     """`datasets` knows the Hub's rules for which files make up a config and a split."""
     with needs("hub"):
         import datasets
     try:
-        builder = datasets.load_dataset_builder(wanted.repo, wanted.config, revision=commit)
+        url = f"hf://datasets/{wanted.repo}"  # a bare name would find a local folder first
+        builder = datasets.load_dataset_builder(url, wanted.config, revision=commit)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
+        if _status(error.__cause__) in (401, 403):
+            raise
         reason = " ".join(str(error).partition("Example of")[0].split())
         raise UsageError(
             f"cannot choose the files of {wanted.repo}: {reason} "
@@ -82,7 +91,7 @@ def _split_files(wanted: HubInput, commit: str, split: str) -> list[str]:
         raise NotFoundError(
             f"{wanted.repo} has no split {split!r}; set one with ?split=. {suggest(split, splits)}"
         )
-    return list(splits[split])
+    return list(splits[split]), builder.config
 
 
 def read_model_file(repo: str, revision: str | None, name: str) -> bytes | None:
@@ -141,13 +150,24 @@ def _hub(what: str) -> Iterator[Any]:
     except TokenreelError:
         raise
     except Exception as error:
-        if _status(error) in (401, 403, 404) or type(error) is FileNotFoundError:
-            raise NotFoundError(
-                f"{what} is not on the Hugging Face Hub, or not open to you. Check the name; if "
-                "it is private or gated, set HF_TOKEN."
-            ) from None
+        status = _status(error) or _status(error.__cause__)
+        if status in (401, 403, 404) or type(error) is FileNotFoundError:
+            raise _refusal(what, status, bool(huggingface_hub.get_token())) from None
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"cannot fetch {what} from the Hugging Face Hub: {reason} Check the network; the same "
             "command then carries on."
         ) from None
+
+
+def _refusal(what: str, status: int | None, has_token: bool) -> NotFoundError:
+    if status == 403 and has_token:
+        return NotFoundError(
+            f"{what} is gated, and your Hugging Face token has no access to it. Accept its terms "
+            "on its page, and check that the token may read gated repositories."
+        )
+    fix = "check that your token (HF_TOKEN) may read it" if has_token else "set HF_TOKEN"
+    return NotFoundError(
+        f"{what} is not on the Hugging Face Hub, or not open to you. Check the name; if it is "
+        f"private or gated, {fix}."
+    )

@@ -19,10 +19,13 @@ from tokenreel.builder.inputs.records import (
     bare,
     record_reader,
 )
+from tokenreel.builder.inputs.streams import Line
 from tokenreel.builder.source_recipe import SourceRecipe
+from tokenreel.wording import listed
 
 _SPREAD = re.compile(rb"\s*(\[\s*([\"{\]]|null|$)|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
 _SPACE = re.compile(r"[ \t\r\n]*")
+_IF_WRAPPED = ". If it holds the records, name their key with --records-key"
 _decode = msgspec.json.Decoder().decode
 _lenient = json.JSONDecoder(strict=False)  # NaN, lone surrogates, and raw tabs in strings
 
@@ -31,11 +34,11 @@ def is_spread(text: io.BufferedReader) -> bool:
     return bool(_SPREAD.match(text.peek(4096)))
 
 
-def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator[Record]:
+def parse_lines(lines: Iterable[tuple[int, Line]], source: SourceRecipe) -> Iterator[Record]:
     record = record_reader(source)
-    for number, line in enumerate(lines, 1):
-        if line is None:
-            yield bare(number, TOO_LARGE)
+    for number, line in lines:
+        if not isinstance(line, bytes):
+            yield bare(number, line or Broken(TOO_LARGE.reason + _IF_WRAPPED * (number == 1)))
             continue
         try:
             value = _decode(line)
@@ -50,7 +53,7 @@ def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator
 def _second_look(line: bytes) -> Any:
     try:
         text = line.decode("utf-8-sig").strip()  # `cat` leaves byte order marks between files
-        return _lenient.decode(text) if text else Blank.LINE
+        return _lenient.decode(text) if text else Blank()
     except UnicodeDecodeError:
         problem = NOT_UTF8
     except (ValueError, RecursionError) as error:
@@ -70,16 +73,52 @@ def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Reco
     """Records are numbered by row. Nothing after a syntax error can be trusted."""
     record, scanner, number = record_reader(source), _Scanner(text), 0
     try:
-        for value in scanner.elements() if scanner.peek() == "[" else scanner.values():
+        for value in _values(scanner, source.records_key):
             number += 1
             yield record(number, value)
+    except LookupError as error:
+        yield bare(number + 1, Broken(error.args[0], fatal=True))
     except UnicodeDecodeError:
         yield bare(number + 1, NOT_UTF8._replace(fatal=True))
     except OverflowError:
-        yield bare(number + 1, Broken(f"{TOO_LARGE.reason}, or is not valid JSON", fatal=True))
+        reason = f"{TOO_LARGE.reason}, or is not valid JSON{_IF_WRAPPED * (not number)}"
+        yield bare(number + 1, Broken(reason, fatal=True))
     except (ValueError, RecursionError) as error:
         reason = f"the file is cut, or is not valid JSON at line {scanner.line} ({_said(error)})"
         yield bare(number + 1, Broken(reason, fatal=True))
+
+
+def _values(scanner: "_Scanner", records_key: str | None) -> Iterator[Any]:
+    if records_key:
+        while scanner.peek():
+            yield from _inside(scanner, records_key.removeprefix("."))
+    elif scanner.peek() == "[":
+        yield from (scanner.value() for _ in scanner.members())
+        if scanner.peek():
+            raise ValueError("more follows the array; a line must be an object or a string")
+    else:
+        while scanner.peek():
+            yield scanner.value()
+
+
+def _inside(scanner: "_Scanner", path: str) -> Iterator[Any]:
+    """The values of the list or object at a dotted path in the next value."""
+    if scanner.peek() not in (("{",) if path else ("{", "[")):
+        scanner.value()
+        raise LookupError("--records-key must lead through objects to a list or an object")
+    keys: list[str] = []
+    found = not path
+    for key in scanner.members():
+        if not path:
+            yield scanner.value()
+        elif f"{path}.".startswith(f"{key}."):
+            found = True
+            yield from _inside(scanner, path[len(key) + 1 :])
+        else:
+            keys += [repr(key)] * (len(keys) < 20)
+            scanner.skip()
+    if not found:
+        raise LookupError(f"there is no key {path!r} (found: {listed(keys)}); set --records-key")
 
 
 def _said(error: Exception) -> str:
@@ -118,21 +157,29 @@ class _Scanner:
                     self._at = error.pos
                     raise
 
-    def values(self) -> Iterator[Any]:
-        while self.peek():
-            yield self.value()
-
-    def elements(self) -> Iterator[Any]:
+    def members(self) -> Iterator[str]:
+        """Goes through a list or an object. It gives each key, and the caller takes the value."""
+        closing = "]" if self.peek() == "[" else "}"
         self._at += 1
         mark = self.peek()
-        while mark != "]":
-            yield self.value()
-            if (mark := self.peek()) not in (",", "]"):
+        while mark != closing:
+            yield self._key() if closing == "}" else ""
+            if (mark := self.peek()) not in (",", closing):
                 raise ValueError("expected a comma or a closing bracket")
             self._at += mark == ","
         self._at += 1
-        if self.peek():
-            raise ValueError("more follows the array; a line must be an object or a string")
+
+    def skip(self) -> None:
+        """Pass a value, which may be far larger than a record."""
+        for _ in self.members() if self.peek() in ("[", "{") else [""]:
+            self.value()
+
+    def _key(self) -> str:
+        key = self.value()
+        if not isinstance(key, str) or self.peek() != ":":
+            raise ValueError("expected a key and a colon")
+        self._at += 1
+        return key
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at

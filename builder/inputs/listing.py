@@ -11,10 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenreel.builder.access import Access
-from tokenreel.builder.inputs import hub
+from tokenreel.builder.inputs import hub, hub_options
 from tokenreel.builder.inputs.formats import format_of
 from tokenreel.builder.inputs.records import Input
 from tokenreel.builder.inputs.remote import list_objects
+from tokenreel.builder.inputs.streams import NotData, open_text
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
@@ -22,6 +23,15 @@ from tokenreel.store.manifest import Split
 from tokenreel.wording import file_name, listed
 
 _ABOUT = re.compile(r"(readme[\w-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_HIDDEN = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|_temporary", re.DOTALL)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|eval)(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_MOST_EXAMINED = 5  # files of no known format, for a message
+
+
+def is_hidden(path: str) -> bool:
+    """Whether a folder or a glob passes it over. Spark leaves unfinished work in `_temporary`."""
+    return any(map(_HIDDEN.fullmatch, path.split("/")))
 
 
 def check_places(recipe: Recipe, base: Path, access: Access) -> None:
@@ -59,13 +69,23 @@ class Listing:
         check_places(recipe, base, access)
         self._real: dict[str, str] = {}  # saves resolving each file of a folder already resolved
         self.revisions: dict[str, str] = {}
-        self.beside_records: list[str] = []  # text files that may be there by accident
+        self.warnings: list[str] = []
+        self.objections: list[str] = []  # why the Hub's datasets would be misread
         self.passed_over: dict[str, list[str]] = {}  # by reason
+        self._beside_records: list[str] = []  # text files that may be there by accident
         self.inputs = {
             name: {split: self._feed(recipe, source, split) for split in source.feeds}
             for name, source in recipe.sources.items()
         }
         self._check_apart()
+        for feeds in self.inputs.values():
+            self._warn_of_held_out(feeds["train"])
+
+    def notes(self) -> Iterator[str]:
+        for reason, names in self.passed_over.items():
+            yield f"passed over {len(names):,} ({reason}): {listed(names, most=5)}"
+        if names := self._beside_records:
+            yield f"reading {len(names):,} text files beside record files: {listed(names)}"
 
     def _feed(self, recipe: Recipe, source: SourceRecipe, split: Split) -> list[Input]:
         inputs: dict[str, Input] = {}
@@ -74,6 +94,8 @@ class Listing:
             expand = remote if "://" in pattern else self._local
             found = list(expand(pattern, source, split))
             if not found:
+                for name in self.passed_over.get("of no known format", [])[:_MOST_EXAMINED]:
+                    self._name_its_kind(name)
                 raise NotFoundError(
                     f"{pattern} holds no file of a known format. Check the path, or name the "
                     "format with --format."
@@ -92,7 +114,7 @@ class Listing:
     def _objects(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
         objects, fixed = {}, re.split(r"[^/]*[*?\[]", url)[0]
         for name, found in list_objects(url):
-            if re.search(r"/(\.|_SUCCESS$|_temporary/)", f"/{name[len(fixed) :].lstrip('/')}"):
+            if is_hidden(name[len(fixed) :]):
                 self._pass("hidden", name)
             elif not name.startswith(self._outs):
                 objects[name] = found
@@ -104,7 +126,20 @@ class Listing:
         top, key = f"hf://datasets/{wanted.repo}", f"{wanted.repo}@{wanted.revision}"
         commit = self.revisions.get(key) or self._pinned.get(key) or hub.resolve_commit(wanted)
         self.revisions[key] = commit
-        files = {f"{top}/{file[0]}": file for file in hub.list_files(wanted, commit, split)}
+        found, config = hub.list_files(wanted, commit, split)
+        files = {f"{top}/{file[0]}": file for file in found}
+        fixed = len(re.split(r"[^/]*[*?\[]", wanted.path)[0])
+        for name in [name for name in files if wanted.path and is_hidden(files[name][0][fixed:])]:
+            self._pass("hidden", name)
+            del files[name]
+        if config:
+            unknown = [name for name in files if not (source.format or format_of(name))]
+            ways = [f"it has files such as {name}" for name in unknown[:1]]
+            if ways := [*hub_options.differences(config, source), *ways]:
+                self.objections.append(
+                    f"{url} would not give the documents that `datasets` gives: {'; '.join(ways)}. "
+                    f"To read its files as they are, name them: {top}/PATH."
+                )
         for name, format in self._formats(list(files), source):
             path, size, stamp = files[name]
             if path.startswith("datasets/") and "@" in path:
@@ -117,6 +152,7 @@ class Listing:
         if path.is_file():
             format = source.format or format_of(pattern)
             if not format:
+                self._name_its_kind(pattern)
                 raise UsageError(
                     f"cannot tell the format of {pattern} from its name. Name it with --format "
                     "json, parquet, arrow, csv or text."
@@ -154,7 +190,7 @@ class Listing:
             deeper = parts if part == "**" else rest
             if not fnmatch.fnmatchcase(entry.name, part) or (deeper and not entry.is_dir()):
                 continue
-            if entry.name.startswith(".") and not part.startswith("."):
+            if is_hidden(entry.name) and part[0] != entry.name[0]:
                 self._pass("hidden", _child(name, entry.name))
             else:
                 yield from self._glob(_child(name, entry.name), deeper, seen)
@@ -180,7 +216,7 @@ class Listing:
             child = _child(name, entry.name)
             if wanted is not None and entry.name not in wanted:
                 self._pass(f"not part of the saved dataset's {split} split", child)
-            elif entry.name.startswith(".") or entry.name in ("__pycache__", "__MACOSX"):
+            elif is_hidden(entry.name):
                 self._pass("hidden", child)
             elif entry.is_file(follow_symlinks=False):
                 self._real[child] = entry.path
@@ -219,7 +255,7 @@ class Listing:
                 self._pass("about the data, not data", name)
             else:
                 if has_records and format == "text":
-                    self.beside_records.append(name)
+                    self._beside_records.append(name)
                 yield name, format
 
     def _input(self, name: str, format: str) -> Input:
@@ -232,6 +268,36 @@ class Listing:
         if not stat.S_ISREG(info.st_mode):
             raise InputError(f"{name} is not a regular file. Write its content to one first.")
         return Input(name, real, info.st_size, str(info.st_mtime_ns), format)
+
+    def _name_its_kind(self, name: str) -> None:
+        """Refuse a local file as an archive, or whatever else its first bytes show it to be."""
+        if "://" not in name:
+            try:
+                with open_text(self._input(name, "text"), None):
+                    pass
+            except NotData:
+                raise
+            except InputError:
+                pass
+
+    def _warn_of_held_out(self, inputs: list[Input]) -> None:
+        """Code has many files with "test" in their names, so text files need a "train" too."""
+        shared = len(os.path.commonprefix([os.path.dirname(i.name) + "/" for i in inputs]))  # noqa: RUF071
+        own = {
+            input: input.name[input.name.rfind("/", 0, shared) + 1 :].lower() for input in inputs
+        }
+        has_training = any(map(_TRAINING.search, own.values()))
+        held_out = [
+            input.name
+            for input, name in own.items()
+            if (has_training or input.format != "text") and _HELD_OUT.search(name)
+        ]
+        if 0 < len(held_out) < len(inputs):
+            self.warnings.append(
+                f"these files look held out, and go into train: {listed(held_out, most=5)}. To "
+                "keep them out, name only the training files, and give the others as a recipe's "
+                "`validation_inputs` and `test_inputs`."
+            )
 
     def _pass(self, reason: str, name: str) -> None:
         self.passed_over.setdefault(reason, []).append(name)

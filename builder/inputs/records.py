@@ -1,8 +1,7 @@
 """What every input format reads from, and what it yields."""
 
-import enum
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tokenreel.builder.inputs.conversations import prompt_and_completion, whole_conversation
@@ -36,8 +35,22 @@ class Broken(NamedTuple):
     fatal: bool = False  # the rest of the file is in doubt, so it cannot be skipped
 
 
-class Blank(enum.Enum):
-    LINE = 0  # not a record, but it has a line number
+class Blank(NamedTuple):
+    """Consecutive blank lines. They are not records, but they have line numbers."""
+
+    lines: int = 1
+
+
+class Doubtful(str):
+    """A text that is used as it was read, though the file may well have meant something else."""
+
+    doubt: str
+
+    @classmethod
+    def of(cls, text: str, doubt: str) -> "Doubtful":
+        marked = cls(text)
+        marked.doubt = doubt
+        return marked
 
 
 Content = str | Example | Broken | Blank | None  # None if it is null
@@ -61,7 +74,7 @@ _USUAL_KEYS = {
 
 
 def no_such_key(
-    source: SourceRecipe, key: str, found: Iterable[str], fatal: bool = False
+    source: SourceRecipe, key: str, found: Iterable[str], fatal: bool = False, other: str = ""
 ) -> Broken:
     keys = list(found)
     flag = next(flag for flag, named in source.content_keys.items() if named == key)
@@ -70,14 +83,73 @@ def no_such_key(
         for name in keys
         if name in _USUAL_KEYS.keys() - source.content_keys.values()
     )
-    other = next((f", or use {way}" for way in usual), "")
+    other = other or next((f", or use {way}" for way in usual), "")
     shown = listed(map(repr, keys), most=20) or "none"
     return Broken(f"there is no key {key!r} (found: {shown}); set {flag}{other}", fatal)
+
+
+def _lacking(source: SourceRecipe, key: str, record: dict[str, Any]) -> Broken:
+    """It may be no record, but what holds them."""
+
+    def are_records(values: Iterable[Any]) -> bool:
+        first = next(iter(values), None)
+        return isinstance(first, dict) and _look_up(first, key) is not _MISSING
+
+    def lists(value: dict[str, Any], path: str) -> Iterator[str]:
+        for name, item in value.items():
+            if isinstance(item, list) and are_records(item):
+                yield path + name
+            elif isinstance(item, dict) and not path:
+                yield from lists(item, f"{name}.")
+
+    by_number = all(map(str.isdecimal, record)) and are_records(record.values())
+    holder = "." if by_number else next(lists(record, ""), "")
+    other = holder and f", or in a JSON file, read the records inside with --records-key {holder}"
+    return no_such_key(source, key, _keys(record), other=other)
 
 
 def bare(number: int, content: Content) -> Record:
     """A record with no id and no fields."""
     return number, content, None, ()
+
+
+def items_in(content: Content) -> int:
+    """How many lines or records it stands for, as receipts count them."""
+    return content.lines if type(content) is Blank else 1
+
+
+class Items(Iterator[Record]):
+    """Records that can be taken by their count of items, which may end among blank lines.
+
+    >>> items = Items([bare(1, Blank(3)), bare(4, "a")])
+    >>> [record[:2] for record in items.take(2)], [record[:2] for record in items]
+    ([(1, Blank(lines=2))], [(3, Blank(lines=1)), (4, 'a')])
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._records = iter(records)
+        self._held: list[Record] = []
+
+    def __next__(self) -> Record:
+        return self._held.pop() if self._held else next(self._records)
+
+    def take(self, count: int) -> Iterator[Record]:
+        while count and (record := next(self, None)):
+            number, content = record[:2]
+            if (items := items_in(content)) > count:
+                self._held.append(bare(number + count, Blank(items - count)))
+                record = bare(number, Blank(count))
+            count -= min(items, count)
+            yield record
+
+
+def after(records: Iterator[Record], items: int) -> Iterator[Record]:
+    """All but the first items."""
+    if items:
+        records = Items(records)
+        for _ in records.take(items):
+            pass
+    yield from records
 
 
 def size_of(content: Content) -> int:
@@ -101,7 +173,7 @@ def record_reader(source: SourceRecipe) -> Callable[[int, Any], Record]:
             return number, text, as_id(name), fields  # the usual case, in the fewest calls
         text = _look_up(value, text_key)
         if text is _MISSING:
-            return bare(number, no_such_key(source, text_key, _keys(value)))
+            return bare(number, _lacking(source, text_key, value))
         return number, as_text(text, repr(text_key)), as_id(_look_up(value, id_key)), fields
 
     def read_example(number: int, value: Any) -> Record:
@@ -122,7 +194,7 @@ def example_reader(source: SourceRecipe) -> Callable[[dict[str, Any]], Content]:
         values = {key: _look_up(record, key) for key in keys}
         for key, value in values.items():
             if value is _MISSING:
-                return no_such_key(source, key, _keys(record))
+                return _lacking(source, key, record)
         if any(v is None or (isinstance(v, float) and v != v) for v in values.values()):
             return None
         try:
@@ -163,6 +235,9 @@ def as_text(value: Any, what: str) -> str | Broken | None:
     kinds: dict[type, str] = {dict: "an object", list: "a list"}
     kind = kinds.get(type(value)) or f"the value {value}"
     others = ", or use --chat or --tokens-key" if isinstance(value, list) else ""
+    column = isinstance(value, dict) and all(map(str.isdecimal, value))  # as pandas writes one
+    if what != "the record" and (column or (others and value and isinstance(value[0], str))):
+        others += f". If it is a JSON file's column of texts, use --records-key {what}"
     return Broken(
         f"{what} is {kind}, not text; set --text-key to a field that holds a string{others}"
     )

@@ -1,11 +1,12 @@
 """Inputs that are read by range and never stored: from the Hub, a bucket or a web server."""
 
+import bisect
 import contextlib
 import fnmatch
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +19,7 @@ from tokenreel.store.remote.stores import split_url
 
 # Stores limit requests, not bytes. Blocks start small for the sake of small token budgets.
 _FIRST_BLOCK, _LARGEST_BLOCK = 2**18, 2**25
+SMALL_RANGE = 2**23
 _WILD = re.compile(r"[*?\[]")
 
 
@@ -126,12 +128,21 @@ def _fetch(input: Input, start: int, stop: int) -> bytes:
 
 
 class RemoteFile(io.RawIOBase):
-    """Reads ahead in blocks that double while reading goes forward, but never past `stop`."""
+    """Reads ahead in blocks that double while reading goes forward."""
 
     def __init__(self, input: Input) -> None:
-        self._input, self.stop = input, input.size
-        self._position = self._block_start = 0
-        self._block = b""
+        self._input = input
+        self._position = 0
+        self.expect([range(input.size)])
+
+    def expect(self, ranges: Sequence[range], together: int = 1) -> None:
+        """Name the bytes that will be read, in rising order. Reading ahead stays within a range.
+
+        Up to `together` ranges are read side by side, so each of those keeps its latest block.
+        """
+        self._ranges = ranges
+        self._together = together
+        self._blocks: list[tuple[int, bytes]] = []  # with their starts; the latest used is last
 
     def readable(self) -> bool:
         return True
@@ -144,15 +155,30 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, held = self._position, len(self._block)
-        if start >= self._input.size:
+        if self._position >= self._input.size:
             return 0
-        if not 0 <= start - self._block_start < held:
-            onward = 0 <= start - self._block_start < 2 * held
-            ahead = min(max(2 * held * onward, _FIRST_BLOCK), _LARGEST_BLOCK, self.stop - start)
-            stop = min(start + max(ahead, len(buffer)), self._input.size)
-            self._block_start, self._block = start, _fetch(self._input, start, stop)
-        data = memoryview(self._block)[start - self._block_start :][: len(buffer)]
+        start, block = self._block_with(self._position, len(buffer))
+        self._blocks = [*self._blocks, (start, block)][-self._together :]
+        data = memoryview(block)[self._position - start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+    def _block_with(self, position: int, wanted: int) -> tuple[int, bytes]:
+        """It is taken out of those that are kept, or else fetched in place of the one before it."""
+        for index, (start, block) in enumerate(self._blocks):
+            if start <= position < start + len(block):
+                return self._blocks.pop(index)
+        found = bisect.bisect(self._ranges, position, key=lambda one: one.start)
+        within = self._ranges[max(found - 1, 0)]
+        if position not in within:
+            within = range(position, min(position + wanted, self._input.size))
+        if self._together > 1 and len(within) <= SMALL_RANGE:  # it is read in any order
+            return within.start, _fetch(self._input, within.start, within.stop)
+        ahead = _FIRST_BLOCK
+        for index, (start, block) in enumerate(self._blocks):
+            if start in within and 0 <= position - start < 2 * len(block):
+                ahead = max(ahead, min(2 * len(self._blocks.pop(index)[1]), _LARGEST_BLOCK))
+                break
+        stop = min(position + max(ahead, wanted), within.stop)
+        return position, _fetch(self._input, position, stop)

@@ -12,10 +12,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Input
+from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Blank, Input
+from tokenreel.builder.inputs.signatures import HEAD_BYTES, identify
 from tokenreel.errors import InputError
 
 _BUFFER = 2**20
+_MOST_BLANK = 2**16  # lines in one run
 _BOMS = {  # UTF-32 first, since its little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -90,6 +92,22 @@ _COMPRESSIONS = (
 COMPRESSED_SUFFIXES = tuple(suffix for kind in _COMPRESSIONS for suffix in kind.suffixes)
 
 
+Line = bytes | Blank | None  # None stands for one that is too long to be a document
+
+
+class NotData(InputError):
+    """The file is one of the kinds in signatures.py."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
+
+
+def check_signature(name: str, head: bytes) -> None:
+    if what := identify(head):
+        raise NotData(f"{name} is {what}.", what)
+
+
 class Stream(NamedTuple):
     text: io.BufferedReader  # UTF-8, after any byte order mark
     stored: io.BufferedReader  # the file itself; the same object unless it needed converting
@@ -131,16 +149,17 @@ def open_text(input: Input, encoding: str | None) -> Iterator[Stream]:
         text = stored
         if kind:
             text = _converted(input, kind.open(stored).read)
-        elif input.name.lower().endswith(COMPRESSED_SUFFIXES):
+        head = text.peek(HEAD_BYTES)[:HEAD_BYTES]
+        check_signature(input.name, head)
+        if not kind and input.name.lower().endswith(COMPRESSED_SUFFIXES):
             raise InputError(
                 f"{input.name} does not start as a compressed file does. If it is cut or empty, "
                 "fetch it again; if it is plain, rename it."
             )
-        head = text.peek(4)[:4]
         if mark := next((mark for mark in _BOMS if head.startswith(mark)), None):
             text.read(len(mark))
             encoding = _BOMS[mark]
-        elif not encoding and b"\0" in head:
+        elif not encoding and b"\0" in head[:4]:
             raise InputError(
                 f"{input.name} starts with NUL bytes, so it is binary, or UTF-16 with no byte "
                 "order mark. Leave it out, or set --encoding utf-16-le or utf-16-be."
@@ -150,16 +169,27 @@ def open_text(input: Input, encoding: str | None) -> Iterator[Stream]:
         yield Stream(text, stored)
 
 
-def read_lines(text: io.BufferedReader, size: float = float("inf")) -> Iterator[bytes | None]:
-    """The lines in the next `size` bytes. None stands for one that is too long to be a document."""
+def read_lines(text: io.BufferedReader, size: float = float("inf")) -> Iterator[tuple[int, Line]]:
+    """The lines in the next `size` bytes, each with its number from 1."""
+    number = 1
+    blank = 0  # lines from `number` on, not yet given
     while size > 0 and (line := text.readline(MAX_DOCUMENT_BYTES + 2)):
-        size -= len(line)
-        if len(line) <= MAX_DOCUMENT_BYTES + 1:
-            yield line
+        length = len(line)
+        size -= length
+        fits = length <= MAX_DOCUMENT_BYTES + 1
+        if fits and line.isspace() and blank < _MOST_BLANK:
+            blank += 1
             continue
-        yield None
-        while size > 0 and not line.endswith(b"\n") and (line := text.readline(_BUFFER)):
+        if blank:
+            yield number, Blank(blank)
+            number += blank
+            blank = 0
+        yield number, (Blank() if line.isspace() else line) if fits else None
+        number += 1
+        while not fits and size > 0 and line[-1:] != b"\n" and (line := text.readline(_BUFFER)):
             size -= len(line)
+    if blank:
+        yield number, Blank(blank)
 
 
 def _transcoder(text: io.BufferedReader, encoding: str) -> Callable[[int], bytes]:

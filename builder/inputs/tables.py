@@ -11,12 +11,15 @@ import pyarrow.parquet as pq
 
 from tokenreel.builder.inputs.conversations import OPTIONAL_KEYS
 from tokenreel.builder.inputs.records import Input, Record, bare, no_such_key, record_reader
-from tokenreel.builder.inputs.remote import RemoteFile
-from tokenreel.builder.inputs.streams import open_stored
+from tokenreel.builder.inputs.remote import SMALL_RANGE, RemoteFile
+from tokenreel.builder.inputs.signatures import HEAD_BYTES
+from tokenreel.builder.inputs.streams import check_signature, open_stored
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
 
 _BATCH_BYTES = 2**20
+_MAGIC = {"parquet": b"PAR1", "arrow": b"ARROW1"}
+_MOST_ROWS = 256  # in a batch, in case long rows follow short ones
 
 
 def row_groups(input: Input) -> list[tuple[int, int]]:
@@ -37,15 +40,22 @@ def read_parquet(
     if not groups:
         return
     with _readable(input), open_stored(input) as file:
-        if isinstance(file.raw, RemoteFile):
-            file.raw.stop = _last_byte(footer.row_group(groups[-1]))
         parquet = pq.ParquetFile(file, metadata=footer, buffer_size=_BATCH_BYTES, pre_buffer=False)
         columns = _columns(parquet.schema_arrow.names, source)
-        row_bytes = max(sizes[i][1] / sizes[i][0] for i in groups) + 1
-        rows = int(min(max(_BATCH_BYTES / row_bytes, 1), 4096))
-        batches = parquet.iter_batches(rows, groups, columns or None, use_threads=False)
+        if isinstance(file.raw, RemoteFile):
+            chunks = _chunks(footer, groups, columns)
+            file.raw.expect(_joined(chunks), together=len(chunks) // len(groups) + 1)
+        batches = _batches(parquet, groups, columns)
         first = starts[groups[0]]
         yield from itertools.islice(_records(batches, source, first), start - first, stop - first)
+
+
+def _batches(parquet: Any, groups: list[int], columns: list[str]) -> Iterator[Any]:
+    """Each is sized by the one before. The footer is no guide: it counts a repeated text once."""
+    for batch in parquet.iter_batches(1, groups, columns or None, use_threads=False):
+        fitting = _BATCH_BYTES * batch.num_rows // (batch.nbytes + 1)
+        parquet.reader.set_batch_size(max(min(fitting, 4 * batch.num_rows, _MOST_ROWS), 1))
+        yield batch
 
 
 def read_arrow(input: Input, source: SourceRecipe) -> Iterator[Record]:
@@ -139,12 +149,35 @@ def _column(key: str, names: list[str]) -> str:
     return key if key in names else key.partition(".")[0]
 
 
-def _last_byte(group: Any) -> int:
-    chunks = map(group.column, range(group.num_columns))
-    return max(
-        int((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size)
-        for chunk in chunks
-    )
+def _chunks(footer: Any, groups: list[int], columns: list[str]) -> list[range]:
+    """The bytes that hold some columns of some row groups."""
+    prefixes = tuple(f"{column}." for column in columns)
+    paths = (f"{footer.schema.column(leaf).path}." for leaf in range(footer.num_columns))
+    leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(prefixes)]
+    ranges = []
+    for chunk in (footer.row_group(group).column(leaf) for group in groups for leaf in leaves):
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        ranges.append(range(start, start + chunk.total_compressed_size))
+    return sorted(ranges, key=lambda one: one.start)
+
+
+def _joined(chunks: list[range]) -> list[range]:
+    """Small neighbours make one request, if what lies between them adds under a tenth.
+
+    >>> _joined([range(0, 50), range(55, 100), range(200, 300)])
+    [range(0, 100), range(200, 300)]
+    """
+    joined = chunks[:1] or [range(0)]
+    unwanted = 0  # bytes in the last
+    for chunk in chunks[1:]:
+        both = range(joined[-1].start, chunk.stop)
+        unwanted += chunk.start - joined[-1].stop
+        if len(both) <= SMALL_RANGE and unwanted * 10 <= len(both):
+            joined[-1] = both
+        else:
+            joined.append(chunk)
+            unwanted = 0
+    return joined
 
 
 @functools.lru_cache(maxsize=8)
@@ -157,7 +190,16 @@ def _footer(input: Input) -> Any:
 def _readable(input: Input) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise InputError(
+            f"there is too little memory to read {input.name}, whose pages or batches are each "
+            "held whole. Use fewer --workers, or write it again with fewer rows in each; the same "
+            "command then carries on."
+        ) from None
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        with open_stored(input) as file:
+            if not (head := file.read(HEAD_BYTES)).startswith(_MAGIC[input.format]):
+                check_signature(input.name, head)
         raise InputError(
             f"{input.name} is cut, damaged, or not {input.format.title()} ({error}). Fetch it "
             "again; the same command then carries on."

@@ -1,6 +1,11 @@
-"""Text and source files: a document for each file, line or paragraph. CRLF is read as LF."""
+"""Text and source files: a document for each file, line or paragraph, or between separators.
+
+CRLF is read as LF.
+"""
 
 import io
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from tokenreel.builder.inputs.records import (
@@ -9,13 +14,17 @@ from tokenreel.builder.inputs.records import (
     TOO_LARGE,
     Blank,
     Broken,
+    Doubtful,
     Record,
     bare,
 )
-from tokenreel.builder.inputs.streams import read_lines
+from tokenreel.builder.inputs.streams import Line, read_lines
 from tokenreel.builder.source_recipe import SourceRecipe
 
 _BINARY = Broken("it holds NUL bytes, so it is binary, or UTF-16 that needs --encoding")
+_CR_ALONE = Broken("its lines end in CR alone; convert them to LF", fatal=True)
+_USUAL_SEPARATOR = re.compile(rb"<(?:\|end_?of_?text\||(?<![^\n]<)/s(?=>\r?$))>", re.MULTILINE)
+_BLOCK = 2**20
 
 
 def parse_file(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
@@ -23,32 +32,33 @@ def parse_file(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record
     if len(data) == 2**16:
         data += text.read(MAX_DOCUMENT_BYTES)
     if len(data) > MAX_DOCUMENT_BYTES:
-        yield bare(1, Broken(f"{TOO_LARGE.reason}; cut it with --document paragraph or line"))
+        ways = "--document paragraph or line, or at a --separator"
+        yield bare(1, Broken(f"{TOO_LARGE.reason}; cut it with {ways}"))
     else:
-        yield _record(1, data)
+        yield _record(1, data, source)
 
 
-def parse_lines(lines: Iterable[bytes | None], source: SourceRecipe) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if line is None:
-            yield bare(number, TOO_LARGE)
-        elif line.isspace():
-            yield bare(number, Blank.LINE)
+def parse_lines(lines: Iterable[tuple[int, Line]], source: SourceRecipe) -> Iterator[Record]:
+    for number, line in lines:
+        if not isinstance(line, bytes):
+            yield bare(number, line or TOO_LARGE)
         elif number == 1 and not line.endswith(b"\n") and b"\r" in line.rstrip():
-            yield bare(number, Broken("its lines end in CR alone; convert them to LF", fatal=True))
+            yield bare(number, _CR_ALONE)
         else:
-            yield _record(number, _chomped(line))
+            yield _record(number, _chomped(line), source)
 
 
 def parse_paragraphs(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
     """A paragraph is a run of lines that are not blank."""
     lines: list[bytes] = []
     first = size = 0
-    for number, line in enumerate(_then_blank(read_lines(text)), 1):
-        if line is not None and line.isspace():
+    for number, line in itertools.chain(read_lines(text), [(0, Blank())]):
+        if isinstance(line, Blank):
             if 0 < size <= MAX_DOCUMENT_BYTES:
-                yield _record(first, _chomped(b"".join(lines)))
+                yield _record(first, _chomped(b"".join(lines)), source)
             lines, size = [], 0
+        elif number == 1 and line and b"\r" in line.rstrip() and not text.peek(1):
+            yield bare(number, _CR_ALONE)
         elif size <= MAX_DOCUMENT_BYTES:
             first = first if size else number
             size += MAX_DOCUMENT_BYTES + 1 if line is None else len(line)
@@ -57,19 +67,61 @@ def parse_paragraphs(text: io.BufferedReader, source: SourceRecipe) -> Iterator[
                 yield bare(first, TOO_LARGE)
 
 
-def _then_blank(lines: Iterable[bytes | None]) -> Iterator[bytes | None]:
-    yield from lines
-    yield b"\n"
+def parse_separated(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
+    """The line ends next to a separator belong to neither document."""
+    assert source.separator
+    for number, data in _between(text, source.separator.encode()):
+        if data is None:
+            yield bare(number, TOO_LARGE)
+        elif document := data.lstrip(b"\r\n"):
+            number += data.count(b"\n", 0, len(data) - len(document))
+            yield _record(number, document.rstrip(b"\r\n"), source)
+
+
+def _between(text: io.BufferedReader, separator: bytes) -> Iterator[tuple[int, bytes | None]]:
+    """Each stretch between separators, with its first line's number. None if it is too long."""
+    pattern = re.compile(rb"\r?\n".join(map(re.escape, separator.split(b"\n"))))
+    overlap = 2 * len(separator)
+    held = bytearray()
+    number = 1
+    too_long = False  # what is held is the rest of a stretch that has been refused
+    while block := text.read(_BLOCK):
+        searched = max(len(held) - overlap, 0)
+        held += block
+        start = 0
+        while found := pattern.search(held, max(searched, start)):
+            if not too_long:
+                fits = found.start() - start <= MAX_DOCUMENT_BYTES
+                yield number, bytes(held[start : found.start()]) if fits else None
+            number += held.count(b"\n", start, found.end())
+            start = found.end()
+            too_long = False
+        if len(held) - start > MAX_DOCUMENT_BYTES + overlap:
+            if not too_long:
+                yield number, None
+            number += held.count(b"\n", start, len(held) - overlap)
+            start = len(held) - overlap
+            too_long = True
+        del held[:start]
+    if not too_long:
+        yield number, bytes(held) if len(held) <= MAX_DOCUMENT_BYTES else None
 
 
 def _chomped(data: bytes) -> bytes:
     return data.removesuffix(b"\n").removesuffix(b"\r")
 
 
-def _record(number: int, data: bytes) -> Record:
+def _record(number: int, data: bytes, source: SourceRecipe) -> Record:
     if (nul := data.find(b"\0")) >= 0:
         return bare(number + data.count(b"\n", 0, nul), _BINARY)
     try:
-        return bare(number, (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode())
+        text = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode()
     except UnicodeDecodeError as error:
         return bare(number + error.object.count(b"\n", 0, error.start), NOT_UTF8)
+    if b"<" in data and not source.parse_special_tokens and (name := _USUAL_SEPARATOR.search(data)):
+        doubt = (
+            f"{name[0].decode()} is spelled out, and stays text. If it stands between documents, "
+            f"build again with --separator '{name[0].decode()}'"
+        )
+        text = Doubtful.of(text, doubt)
+    return bare(number, text)

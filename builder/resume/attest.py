@@ -38,11 +38,10 @@ def attest(snapshot: Snapshot, recipe: Recipe, base: Path) -> None:
         differences = [f"its build is not finished ({manifest.status})"]
     else:
         vocabulary = find_vocabulary(recipe, base, Access())
-        listing = Listing(recipe, base, [snapshot.root], Access(), build.revisions)
-        _, work, differences = compare(
-            snapshot.root, manifest, recipe, vocabulary, listing, reread="all"
-        )
-        unread = (feed.inputs[0].name for feeds in work.values() for feed in feeds.values())
+        listing = Listing(recipe, base, [snapshot.root], Access(), build.hub_commits)
+        found = compare(snapshot.root, manifest, recipe, vocabulary, listing, reread="all")
+        differences = found.differences
+        unread = (feed.inputs[0].name for feeds in found.work.values() for feed in feeds.values())
         differences += [f"the input {name} is not in it" for name in unread]
     if differences:
         raise MismatchError(

@@ -2,21 +2,32 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from tokenreel.builder.encode.vocabulary import Vocabulary
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
-from tokenreel.builder.inputs.records import Blank, Broken, bare
+from tokenreel.builder.inputs.records import Blank, Broken, Input, bare
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.resume.receipts import Remaining, Reread, remaining
+from tokenreel.builder.resume import older
+from tokenreel.builder.resume.copies import without_copies
+from tokenreel.builder.resume.receipts import (
+    Reading,
+    Remaining,
+    by_input,
+    known_inputs,
+    reads_the_same,
+)
+from tokenreel.builder.schedule.units import Resume
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
 from tokenreel.store.manifest import SPLITS, Manifest, Masking, Source, Split
 from tokenreel.store.writer import tokenizer_file
 from tokenreel.values import convert, digest
+
+Reread = Literal["none", "touched", "all"]  # which inputs to read again, to see if they changed
 
 # A source may gain inputs and fields, and change its share. The rest decides what its tokens are.
 _MAY_CHANGE = ("inputs", "validation_inputs", "test_inputs", "weight", "fields")
@@ -26,6 +37,9 @@ class Comparison(NamedTuple):
     sources: dict[str, Source]  # as they stand, for each source of the recipe
     work: dict[str, dict[Split, Remaining]]  # only feeds that have something to read
     differences: list[str]
+    unlisted: list[str]  # those differences that `append` would allow
+    misread: list[str]  # what release 0.1 got wrong in it
+    warnings: list[str]
 
 
 def holds_tokens(manifest: Manifest) -> bool:
@@ -36,7 +50,7 @@ def check_first_records(recipe: Recipe, listing: Listing) -> None:
     """Catch a wrong key or format from each source's first record."""
     for name, source in recipe.sources.items():
         input = listing.inputs[name]["train"][0]
-        records = (record for record in read_records(input, source) if record[1] is not Blank.LINE)
+        records = (record for record in read_records(input, source) if type(record[1]) is not Blank)
         number, text, _, _ = next(records, bare(0, None))
         if isinstance(text, Broken) and (text.fatal or recipe.on_error == "fail"):
             raise InputError(f"{place(input, number)}: {text.reason}. Nothing was deleted.")
@@ -53,24 +67,101 @@ def compare(
     """A source that has written no document yet is free to change in any way."""
     kept = {name: s for name, s in manifest.sources.items() if s.splits} if manifest else {}
     sources = {name: kept.get(name, Source()) for name in recipe.sources}
+    found = Comparison(sources, {}, [], [], [], [])
     if manifest and (differences := _differences(manifest, recipe, vocabulary, list(kept))):
-        return Comparison(sources, {}, differences)
+        former = vocabulary.in_0_1 if older.made_by_0_1(manifest.builds[0]) else None
+        if not former or _differences(manifest, recipe, former, list(kept)):
+            return found._replace(differences=differences)
+        found.misread.append(older.tokenizer_fault(vocabulary))
 
-    work: dict[str, dict[Split, Remaining]] = {}
-    budgets, differences = recipe.budgets(), []
-    for name, source in sources.items():
-        inputs, source_recipe = listing.inputs[name], recipe.sources[name]
+    budgets = recipe.budgets()
+    half_done = manifest is not None and older.began_by_0_1(manifest)
+    for name, feeds in listing.inputs.items():
+        source = sources[name]
+        read = {feed: list(by_input(root, files)) for feed, files in source.receipts.items()}
         trained = sum(shard.tokens for shard in source.splits.get("train", ()))
         met = trained >= budgets.get(name, {}).get("train", math.inf)
-        for feed in {**inputs, **source.receipts}:
-            receipts = source.receipts.get(feed, ())
-            left = remaining(
-                root, receipts, inputs.get(feed, ()), source_recipe, recipe.seed, reread
-            )
-            differences += left.differences
+        for feed in {**feeds, **read}:
+            check = _FeedCheck(recipe, recipe.sources[name], reread, half_done, found)
+            left = check.remaining(read.get(feed, []), feeds.get(feed, []))
+            if recipe.append:
+                left = without_copies(left, read, recipe.sources[name], recipe.seed, found.warnings)
             if left.inputs and not (feed == "train" and met):
-                work.setdefault(name, {})[feed] = left
-    return Comparison(sources, work, differences)
+                found.work.setdefault(name, {})[feed] = left
+                found.differences.extend(check.interrupted)
+            elif left.inputs and recipe.append:
+                found.warnings.append(
+                    f"source {name} has met its budget, so {left.inputs[0].name} is not all read. "
+                    "Raise the budget with --tokens."
+                )
+    return found
+
+
+class _FeedCheck:
+    """Checks what a feed has read against its inputs now, and adds what is amiss to `found`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        source: SourceRecipe,
+        reread: Reread,
+        began_by_0_1: bool,
+        found: Comparison,
+    ) -> None:
+        self.interrupted: list[str] = []  # why no other input can be read
+        self._recipe = recipe
+        self._source = source
+        self._reread = reread
+        self._began_by_0_1 = began_by_0_1
+        self._found = found
+
+    def remaining(self, read: list[list[Reading]], inputs: list[Input]) -> Remaining:
+        known = known_inputs(inputs)
+        unread = {input.name: input for input in inputs}
+        started, resume = [], Resume()
+        for readings in read:
+            latest = readings[-1]
+            input = known.get(latest.input) or known.get(latest.path)
+            if not input or not unread.pop(input.name, None):
+                self._note_unlisted(readings)
+                continue
+            self._check_unchanged(input, readings)
+            if not latest.last:
+                started, resume = [input], _resume(input, readings)
+        size = sum(input.size for input in inputs)
+        return Remaining(started + list(unread.values()), resume, size)
+
+    def _note_unlisted(self, readings: list[Reading]) -> None:
+        name = readings[-1].input
+        if not readings[-1].last:
+            self.interrupted.append(f"reading stopped inside {name}, which must be listed too")
+        if self._recipe.append:
+            return
+        if older.is_passed_over_now(name):
+            if any(reading.items for reading in readings):
+                self._found.misread.append(f"it read {name}, which is not data")
+            return
+        self._found.unlisted.append(f"the input {name} was read, and is no longer listed")
+        self._found.differences.append(self._found.unlisted[-1])
+
+    def _check_unchanged(self, input: Input, readings: list[Reading]) -> None:
+        touched = any((r.size, r.stamp) != (input.size, input.stamp) for r in readings)
+        suspect = self._began_by_0_1 and older.reader_was_corrected(input, self._source)
+        again = self._reread == "all" or (self._reread == "touched" and (touched or suspect))
+        if not again or reads_the_same(input, readings, self._source, self._recipe.seed):
+            return
+        if suspect and not touched:
+            self._found.misread.append(f"it took other documents from {input.name} than it has")
+        else:
+            self._found.differences.append(f"the input {input.name} has changed since it was read")
+
+
+def _resume(input: Input, readings: list[Reading]) -> Resume:
+    latest = readings[-1]
+    items = sum(reading.items for reading in readings)
+    if latest.offset and (latest.size, latest.stamp) == (input.size, input.stamp):
+        return Resume(items, latest.offset, items - latest.items)
+    return Resume(items)
 
 
 def _differences(

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from tokenreel.builder.progress import Progress
+from tokenreel.store.beats import holds_its_lock, lease_seconds
 from tokenreel.store.writer import STAGING
 from tokenreel.values import Value
 
@@ -24,11 +25,6 @@ class Beat(Value, frozen=True):
     count: int
     locked: bool
     progress: Progress
-
-
-def lease_seconds() -> float:
-    """How long a silent writer keeps the dataset."""
-    return float(os.environ.get("TOKENREEL_LEASE_SECONDS", 30))
 
 
 @contextlib.contextmanager
@@ -75,10 +71,8 @@ class Watcher:
     def _alive(self, folder: Path) -> Beat | None:
         try:
             beat = msgspec.json.decode((folder / "beat").read_bytes(), type=Beat)
-            if beat.locked and beat.host == socket.gethostname():  # a lock proves death at once
-                with (folder / "lock").open("r+b") as lock:
-                    if _lock(lock.fileno()):
-                        return None
+            if holds_its_lock(folder, beat.host, beat.locked) is False:
+                return None
         except (OSError, msgspec.DecodeError):
             return None
         if self._seen.get(folder, (None,))[0] != beat.count:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tokenreel.errors import DataError, MismatchError, TokenreelError
+from tokenreel.store.beats import COPY_BEAT
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import File, Manifest
 from tokenreel.store.ranges.policy import FilePolicy
@@ -20,6 +21,7 @@ from tokenreel.store.remote.transfer import copy_dataset
 from tokenreel.wording import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took
+_BEAT_SECONDS = 5
 
 
 class Mirror:
@@ -35,6 +37,8 @@ class Mirror:
         self._place = open_place(where) if where else None
         self._hasty_place = open_place(where, HASTY) if where else None
         self._present: dict[str, int] = {}
+        self._closed = threading.Event()
+        self._beating: threading.Thread | None = None
         self.policy = FilePolicy()
         if bucket:  # the driver opens the dataset for its counts, and reads no shard
             self.policy = FilePolicy(elsewhere=RemoteDataset(bucket, Cache(root, 0)))
@@ -49,7 +53,8 @@ class Mirror:
                 if found := differences(Path(folder), head.manifest):
                     raise MismatchError(
                         f"the store {self._place} was built from something else: {listed(found)}. "
-                        "Use another --store, or --force to replace what it holds."
+                        "To add to it, give --append. Otherwise use another --store, or --force, "
+                        "which replaces what it holds."
                     )
         copied = copy_dataset(self._place, self._local, wanted=self._is_local)
         if copied.files and not self._bucket:
@@ -75,6 +80,10 @@ class Mirror:
         """Once under way, a failure to save does not stop the build: the last save tries again."""
         self.save(force)
         done = threading.Event()
+        if self._place and not self._beating:
+            self._beat()
+            self._beating = threading.Thread(target=self._keep_beating, daemon=True)
+            self._beating.start()
 
         def keep_saving() -> None:
             took = 0.0
@@ -93,6 +102,23 @@ class Mirror:
         finally:
             done.set()
             thread.join()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._beating and self._hasty_place:
+            self._beating.join()
+            with contextlib.suppress(TokenreelError, OSError):
+                self._hasty_place.delete(COPY_BEAT)
+
+    def _keep_beating(self) -> None:
+        while not self._closed.wait(_BEAT_SECONDS):
+            self._beat()
+
+    def _beat(self) -> None:
+        assert self._hasty_place
+        now = b"%010d" % time.time()
+        with contextlib.suppress(TokenreelError, OSError):
+            self._hasty_place.write(COPY_BEAT, lambda: [now], len(now))
 
     def _is_local(self, file: File) -> bool:
         return not self._bucket or _is_small(file)

@@ -4,22 +4,21 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import xxhash
 
 from tokenreel.builder.inputs.examples import Example, without_surrogates
-from tokenreel.builder.inputs.formats import read_records
-from tokenreel.builder.inputs.records import Blank, Broken, Input, Record
+from tokenreel.builder.inputs.formats import format_of, read_records
+from tokenreel.builder.inputs.records import Blank, Broken, Input, Items, Record, bare, items_in
+from tokenreel.builder.inputs.streams import NotData
 from tokenreel.builder.schedule.units import Resume
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import File
 from tokenreel.values import Value
-
-Reread = Literal["none", "touched", "all"]
 
 
 class Reading(Value, frozen=True):
@@ -37,7 +36,7 @@ class Reading(Value, frozen=True):
 
 class Receipt(Value, frozen=True):
     readings: list[Reading]
-    skipped: list[str]  # each broken record's place and fault
+    skipped: list[str]  # the places and faults of the source's first broken records
 
 
 class Fingerprint:
@@ -50,7 +49,7 @@ class Fingerprint:
     def add(self, records: Sequence[Record], keys: Sequence[bytes]) -> None:
         names = ((name or "").encode() for _, _, name, _ in records)
         self._hash.update(b"".join(map(b"%b%b\n".__mod__, zip(keys, names, strict=True))))
-        self.items += len(records)
+        self.items += sum(items_in(record[1]) for record in records)
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
@@ -68,8 +67,11 @@ def hash_texts(records: list[Record], seed: int) -> tuple[list[bytes], list[int]
             keys.append(b"".join(halves))
             mended += [index] if text.mended else []
             continue
+        if isinstance(text, Blank):  # as the keys of that many, each with no id
+            keys.append(b"blank" + b"\nblank" * (text.lines - 1))
+            continue
         if not isinstance(text, str):
-            keys.append(b"broken" if isinstance(text, Broken) else b"blank" if text else b"null")
+            keys.append(b"broken" if isinstance(text, Broken) else b"null")
             continue
         try:
             data = text.encode()
@@ -86,36 +88,7 @@ class Remaining(NamedTuple):
 
     inputs: list[Input]
     resume: Resume
-    differences: list[str]
-
-
-def remaining(
-    root: Path,
-    receipts: Sequence[File],
-    inputs: Sequence[Input],
-    source: SourceRecipe,
-    seed: int,
-    reread: Reread = "touched",
-) -> Remaining:
-    """Check what was read against the inputs now. `reread` says which to read again for that."""
-    known = known_inputs(inputs)
-    unread = {input.name: input for input in inputs}
-    started, resume, differences = [], Resume(), []
-    for readings in _by_input(root, receipts):
-        latest = readings[-1]
-        input = known.get(latest.input) or known.get(latest.path)
-        if not input or not unread.pop(input.name, None):
-            differences.append(f"the input {latest.input} was read, and is no longer listed")
-            continue
-        touched = any((r.size, r.stamp) != (input.size, input.stamp) for r in readings)
-        again = reread == "all" or (touched and reread == "touched")
-        if again and not _reads_the_same(input, readings, source, seed):
-            differences.append(f"the input {input.name} has changed since it was read")
-        if not latest.last:
-            started, items = [input], sum(reading.items for reading in readings)
-            usable = latest.offset and (latest.size, latest.stamp) == (input.size, input.stamp)
-            resume = Resume(items, latest.offset, items - latest.items) if usable else Resume(items)
-    return Remaining(started + list(unread.values()), resume, differences)
+    size: int  # of all the inputs that are listed, read or not
 
 
 def known_inputs(inputs: Sequence[Input]) -> dict[str, Input]:
@@ -128,21 +101,22 @@ def read_receipt(root: Path, file: File) -> Receipt:
 
 
 def reads_as(
-    records: Iterator[Record],
-    reading: Reading,
-    seed: int,
-    each: Callable[[list[Record]], object] = len,
+    records: Items, reading: Reading, seed: int, each: Callable[[list[Record]], object] = len
 ) -> bool:
     """Whether the next records are those of a reading. `each` sees them, some at a time."""
-    fingerprint = Fingerprint()
-    covered = itertools.islice(records, reading.items)
+    fingerprint, without_ids = Fingerprint(), Fingerprint()
+    covered = records.take(reading.items)
     while batch := list(itertools.islice(covered, 32)):
-        fingerprint.add(batch, hash_texts(batch, seed)[0])
+        keys, _ = hash_texts(batch, seed)
+        fingerprint.add(batch, keys)
+        without_ids.add([bare(number, content) for number, content, _, _ in batch], keys)
         each(batch)
-    return fingerprint.hexdigest() == reading.sha256
+    # Release 0.1 found no ids under a CSV header such as "ID".
+    is_csv = format_of(reading.input) == "csv"
+    return reading.sha256 in (fingerprint.hexdigest(), is_csv and without_ids.hexdigest())
 
 
-def _by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
+def by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
     readings: list[Reading] = []
     for file in receipts:
         for reading in read_receipt(root, file).readings:
@@ -154,13 +128,19 @@ def _by_input(root: Path, receipts: Sequence[File]) -> Iterator[list[Reading]]:
         yield readings
 
 
-def _reads_the_same(input: Input, readings: list[Reading], source: SourceRecipe, seed: int) -> bool:
-    records = read_records(input, source)
+def reads_the_same(
+    input: Input,
+    readings: list[Reading],
+    source: SourceRecipe,
+    seed: int,
+    each: Callable[[list[Record]], object] = len,
+) -> bool:
+    records = Items(read_records(input, source))
     try:
-        if not all(reads_as(records, reading, seed) for reading in readings):
+        if not all(reads_as(records, reading, seed, each) for reading in readings):
             return False
-        return not readings[-1].last or all(text is Blank.LINE for _, text, _, _ in records)
-    except InputError:
-        if input.remote:  # more likely the network than the file
+        return not readings[-1].last or all(type(record[1]) is Blank for record in records)
+    except InputError as error:
+        if input.remote and not isinstance(error, NotData):  # more likely the network than the file
             raise
         return False

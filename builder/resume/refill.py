@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tokenreel.builder.fields import FieldTypes, ShardFields, write_shard_fields
 from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
-from tokenreel.builder.inputs.records import Input, Record
+from tokenreel.builder.inputs.records import Input, Items, Record
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.resume.receipts import Reading, known_inputs, read_receipt, reads_as
 from tokenreel.builder.source_recipe import SourceRecipe
@@ -110,22 +110,23 @@ def _unit_runs(root: Path, source: Source, feeds: dict[Any, list[Input]]) -> Ite
     for feed, receipts in source.receipts.items():
         known = known_inputs(feeds[feed])
         units: list[_Unit] = []
-        for receipt in receipts:
-            readings = read_receipt(root, receipt).readings
+        for number, own in itertools.groupby(receipts, unit_of):
+            readings = [one for receipt in own for one in read_receipt(root, receipt).readings]
+            readings = [one for one in readings if one.input in known or one.path in known]
             paired = [(known.get(one.input) or known[one.path], one) for one in readings]
-            units.append(_Unit(paired, shards.get(unit_of(receipt), [])))
-            if receipt is receipts[-1] or (readings and readings[-1].last):
+            units.append(_Unit(paired, shards.get(number, [])))
+            if number == unit_of(receipts[-1]) or (readings and readings[-1].last):
                 yield units
                 units = []
 
 
 def _refill(task: _Task) -> dict[str, ShardFields]:
     made = {}
-    records: Iterator[Record] | None = None  # what is left of an input that a unit has begun
+    records: Items | None = None  # what is left of an input that a unit has begun
     for unit in task.units:
         values: _Values = {}
         for input, reading in unit.readings:
-            records = records or read_records(input, task.source)
+            records = records or Items(read_records(input, task.source))
             keep = functools.partial(_keep, values, reading.input)
             if not reads_as(records, reading, task.seed, keep):
                 raise MismatchError(

@@ -8,7 +8,8 @@ from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any, Self
 
-from tokenreel.builder.encode.unit import Outcome, Task, encode_unit
+from tokenreel.builder.encode.task import Outcome, Task
+from tokenreel.builder.encode.unit import encode_unit
 from tokenreel.errors import BuildError, MismatchError, TokenreelError
 from tokenreel.scheduler import connect
 
@@ -43,17 +44,19 @@ class Cluster:
             self._counted = time.monotonic()
         return max(self._threads, 1)
 
-    def submit(self, function: Callable[[Task], Outcome], task: Task) -> Future[Outcome]:
+    def submit(
+        self, function: Callable[[Task], list[Outcome]], task: Task
+    ) -> Future[list[Outcome]]:
         spool = task.folder / "spool"
         sent = spool.read_bytes() if task.bucket and spool.exists() else None
         try:
             remote = self._executor.submit(_encode, task, self._versions, sent)
         except Exception:
             raise self._lost() from None
-        local: Future[Outcome] = Future()
+        local: Future[list[Outcome]] = Future()
         local.add_done_callback(lambda _: remote.cancel())
 
-        def pass_on(done: Future[Outcome]) -> None:
+        def pass_on(done: Future[list[Outcome]]) -> None:
             if local.set_running_or_notify_cancel():
                 try:
                     local.set_result(done.result())
@@ -93,7 +96,7 @@ def _check(ours: dict[str, str], theirs: Any, worker: str) -> None:
         )
 
 
-def _encode(task: Task, versions: dict[str, str], spool: bytes | None) -> Outcome:
+def _encode(task: Task, versions: dict[str, str], spool: bytes | None) -> list[Outcome]:
     """On a worker, which may have joined after the build began."""
     _check(versions, _versions(), f"on {socket.gethostname()}")
     if not task.bucket:

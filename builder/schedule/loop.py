@@ -6,19 +6,20 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 from tokenreel.builder.progress import Control, Progress
 from tokenreel.builder.resume.receipts import Remaining
-from tokenreel.builder.schedule.source import BuildContext, SourceBuild
+from tokenreel.builder.schedule.context import BuildContext
+from tokenreel.builder.schedule.source import SourceBuild, Stage
 from tokenreel.errors import BuildError
 from tokenreel.store.manifest import Split
 from tokenreel.wording import amount, size
 
 
 class Schedule:
-    def __init__(self, shop: BuildContext, work: dict[str, dict[Split, Remaining]]) -> None:
-        self._shop = shop
-        ended = shop.manifest.builds[-1].ends
-        self._lanes = [
-            SourceBuild(shop, name, work.get(name, {}))
-            for name in shop.recipe.sources
+    def __init__(self, context: BuildContext, work: dict[str, dict[Split, Remaining]]) -> None:
+        self._context = context
+        ended = context.manifest.builds[-1].ends
+        self._sources = [
+            SourceBuild(context, name, work.get(name, {}))
+            for name in context.recipe.sources
             if name not in ended
         ]
         self._ended_tokens = sum(e.tokens for splits in ended.values() for e in splits.values())
@@ -28,45 +29,48 @@ class Schedule:
 
     def run(self, control: Control) -> None:
         try:
-            self._shop.observer.progress(self.progress)
-            while lanes := [lane for lane in self._lanes if not lane.ended]:
+            self._context.observer.progress(self.progress)
+            while sources := [
+                source for source in self._sources if source.stage is not Stage.ENDED
+            ]:
                 control.check()
-                self._advance(lanes)
+                self._advance(sources)
                 self._report()
         finally:
-            for lane in self._lanes:
-                lane.close()
+            for source in self._sources:
+                source.close()
 
-    def _advance(self, lanes: list[SourceBuild]) -> None:
+    def _advance(self, sources: list[SourceBuild]) -> None:
         """Start one unit, or wait for one; then commit what can be."""
-        workers = self._shop.pool.workers
-        futures = [future for lane in lanes for future in lane.futures]
+        workers = self._context.pool.workers
+        futures = [future for source in sources for future in source.futures]
         unfinished = [future for future in futures if not future.done()]
-        hungry = [lane for lane in lanes if lane.wants_unit()]
+        hungry = [source for source in sources if source.wants_unit()]
         # Finished units wait on disk for a slow one before them, so their number is bounded too.
         if hungry and len(unfinished) <= workers * 1.5 and len(futures) < 4 * workers:
-            min(hungry, key=lambda lane: lane.lead).start_unit()
-        elif not any(lane.futures[0].done() for lane in lanes if lane.futures):
+            min(hungry, key=lambda source: source.lead).start_unit()
+        elif not any(source.futures[0].done() for source in sources if source.futures):
             wait(unfinished, timeout=0.2, return_when=FIRST_COMPLETED)
-        for lane in lanes:
-            lane.collect()
+        for source in sources:
+            source.collect()
 
     def _tokens(self) -> int:
-        return self._ended_tokens + sum(lane.tokens for lane in self._lanes)
+        return self._ended_tokens + sum(source.tokens for source in self._sources)
 
     def _report(self) -> None:
         tokens, (started, tokens_then) = self._tokens(), self._start
         rate = (tokens - tokens_then) / (time.monotonic() - started)
-        estimates = [lane.estimate() for lane in self._lanes]
-        tokens_left, bytes_left = (sum(e[i] for e in estimates if e) for i in (0, 1))
-        if bytes_left and not self._shop.bucket:
+        estimates = [source.estimate() for source in self._sources]
+        tokens_left = sum(estimate.tokens for estimate in estimates if estimate)
+        bytes_left = sum(estimate.size for estimate in estimates if estimate)
+        if bytes_left and not self._context.bucket:
             self._check_disk(tokens_left, bytes_left, whole=all(estimates))
         expected = round(tokens + tokens_left)
         self.progress = Progress(tokens, expected, rate, tokens_left / rate if rate else None)
-        self._shop.observer.progress(self.progress)
+        self._context.observer.progress(self.progress)
 
     def _check_disk(self, tokens_left: float, bytes_left: float, whole: bool) -> None:
-        root = self._shop.writer.root
+        root = self._context.writer.root
         free = shutil.disk_usage(root).free
         forecast = f"about {amount(tokens_left)} more tokens will take {size(bytes_left)}"
         if bytes_left > free and bytes_left > free + self._staged():
@@ -76,11 +80,13 @@ class Schedule:
             )
         if whole and not self._forecast_given:
             self._forecast_given = True
-            self._shop.observer.note(f"{forecast}, of {size(free)} free")
+            self._context.observer.note(f"{forecast}, of {size(free)} free")
 
     def _staged(self) -> int:
         """What running units have written: it has left the free space but is still forecast."""
         try:
-            return sum(file.stat().st_size for file in self._shop.writer.staging.glob("unit-*/*"))
+            return sum(
+                file.stat().st_size for file in self._context.writer.staging.glob("unit-*/**/*")
+            )
         except FileNotFoundError:  # renamed under us; the next look will do
             return 2**62

@@ -1,21 +1,34 @@
 """Cuts inputs into units of work, by a rule that ignores the number of workers.
 
 A unit is a group of whole small files, or one piece of a large file. A worker reads its piece
-straight from the file where it can. Otherwise (compression, other encodings, formats that only a
-parser can cut) this one reader writes the piece to a spool file, so that memory stays flat.
+straight from the file where it can. A file that cannot be entered in the middle (compression, other
+encodings, formats that only a parser can cut) is one piece, if the feed has enough others to keep
+the workers busy. Otherwise the driver reads it, and writes each piece to a spool file.
 """
 
 import io
-import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenreel.builder.inputs.formats import LineParser, choose_parser, parse, read_records
-from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Broken, Input, Record, size_of
+from tokenreel.builder.inputs.formats import (
+    LineParser,
+    choose_parser,
+    is_compressed,
+    is_one_document,
+    parse,
+    read_records,
+)
+from tokenreel.builder.inputs.records import (
+    MAX_DOCUMENT_BYTES,
+    Broken,
+    Input,
+    Record,
+    after,
+    size_of,
+)
 from tokenreel.builder.inputs.streams import (
-    COMPRESSED_SUFFIXES,
     Stream,
     open_stored,
     open_text,
@@ -27,11 +40,16 @@ from tokenreel.builder.source_recipe import SourceRecipe
 _BLOCK = 2**20
 _FILE_COST = 2048  # opening a file takes about as long as tokenizing this many bytes
 _EXPANSION = 3  # of compressed text, roughly
+_GROWTH = 96  # of the last units over the first
+_LEAST_PIECES = 8  # the driver alone can feed about this many workers
 
 
 class Whole(NamedTuple):
+    skipped: int = 0  # items at its start
+
     def records(self, input: Input, source: SourceRecipe) -> Iterator[Record]:
-        return read_records(input, source)
+        records = read_records(input, source)
+        return after(records, self.skipped) if self.skipped else records
 
 
 class Lines(NamedTuple):
@@ -45,8 +63,8 @@ class Lines(NamedTuple):
     def records(self, input: Input, source: SourceRecipe) -> Iterator[Record]:
         with open(self.spool, "rb", _BLOCK) if self.spool else open_stored(input) as file:
             assert isinstance(file, io.BufferedReader)
-            if hasattr(file.raw, "stop"):  # a remote file need not read ahead past this piece
-                file.raw.stop = self.start + self.size
+            if hasattr(file.raw, "expect"):  # a remote file need not read ahead past this piece
+                file.raw.expect([range(self.start, self.start + self.size)])
             file.seek(0 if self.spool else self.start)
             yield from self.parser(read_lines(file, self.size), source)
 
@@ -76,6 +94,8 @@ class Piece(NamedTuple):
     size: int  # about how many bytes of text
     stored: float  # about how many bytes of the file as stored
     last: bool
+    shard_size: int | None = None  # if set, its worker starts new shards after this much text
+    resumed: bool = False  # the first of those shards are committed, so it is still their unit
 
 
 class Resume(NamedTuple):
@@ -88,19 +108,51 @@ class Resume(NamedTuple):
 
 def unit_size(first_size: int, number: int) -> int:
     """Small at first, so that training can start; about 100M tokens by the 1,500th unit."""
-    return min(first_size + number * first_size // 16, 96 * first_size)
+    return min(first_size + number * first_size // 16, _GROWTH * first_size)
+
+
+def cuts_may_differ(inputs: Sequence[Input], source: SourceRecipe, first_size: int) -> bool:
+    """Whether `cuts: 1` might cut a feed elsewhere, as far as a listing can tell."""
+    feed_size = sum(input.size for input in inputs)
+    return any(
+        input.format == "parquet" or _is_one_piece(input, source, feed_size)
+        for input in inputs
+        if _text_size(input) > first_size and not is_one_document(input, source)
+    )
+
+
+def _text_size(input: Input) -> int:
+    return input.size * (_EXPANSION if input.format == "parquet" or is_compressed(input) else 1)
+
+
+def _is_one_piece(input: Input, source: SourceRecipe, feed_size: int) -> bool:
+    by_line = not source.records_key if input.format == "json" else source.document == "line"
+    enterable = by_line and input.format in ("json", "text") and source.encoding in (None, "utf-8")
+    has_one_reader = not enterable or is_compressed(input) or input.on_hub
+    return has_one_reader and 0 < input.size * _LEAST_PIECES <= feed_size
 
 
 class Cutter:
-    """Yields one feed's units in order. The first input is read from `resume`."""
+    """Yields one feed's units in order. The first input is read from `resume`.
+
+    `feed_size` is the bytes of all the feed's inputs, read or not. With 0, it cuts as 0.1 did.
+    """
 
     def __init__(
-        self, inputs: Sequence[Input], resume: Resume, source: SourceRecipe, recipe: Recipe
+        self,
+        inputs: Sequence[Input],
+        resume: Resume,
+        source: SourceRecipe,
+        recipe: Recipe,
+        feed_size: int,
     ) -> None:
-        self._source, self._first_size = source, recipe.unit_bytes
+        self._source = source
+        self._feed_size = feed_size
+        self._first_size = self._size = recipe.unit_bytes
+        self._largest = _GROWTH * recipe.unit_bytes
         # Finding the end of an overlong record can take hours, and is of no use if it is fatal.
         self._past_broken = recipe.on_error == "skip"
-        self._size, self._spool = recipe.unit_bytes, Path()
+        self._spool = Path()
         self._units = self._cut(inputs, resume)
 
     def take(self, number: int, folder: Path) -> list[Piece] | None:
@@ -115,13 +167,11 @@ class Cutter:
         group: list[Piece] = []
         grouped = 0
         for input in inputs:
-            packed = input.format == "parquet" or input.name.lower().endswith(COMPRESSED_SUFFIXES)
-            size = input.size * (_EXPANSION if packed else 1)
+            size = _text_size(input)
             if group and (grouped >= self._size or size > self._size):
                 yield group
                 group, grouped = [], 0
-            one_document = input.format == "text" and self._source.document == "file"
-            if (size <= self._size or one_document) and not resume.items:
+            if (size <= self._size or is_one_document(input, self._source)) and not resume.items:
                 group.append(Piece(input, Whole(), size, input.size, last=True))
                 grouped += size + _FILE_COST
             else:
@@ -133,8 +183,11 @@ class Cutter:
     def _pieces(self, input: Input, resume: Resume) -> Iterator[Piece]:
         if input.format == "parquet":
             yield from self._parquet(input, resume.items)
+        elif _is_one_piece(input, self._source, self._feed_size):
+            whole = Piece(input, Whole(resume.items), _text_size(input), input.size, last=True)
+            yield whole._replace(shard_size=self._largest, resumed=resume.items > 0)
         elif input.format == "arrow":
-            rest = itertools.islice(read_records(input, self._source), resume.items, None)
+            rest = after(read_records(input, self._source), resume.items)
             yield from self._parsed(input, rest, lambda size: size)
         else:
             with open_text(input, self._source.encoding) as stream:
@@ -142,8 +195,7 @@ class Cutter:
                 if parser.lines:
                     yield from self._lines(input, stream, parser.lines, resume)
                 else:
-                    records = parse(parser, stream.text, self._source)
-                    rest = itertools.islice(records, resume.items, None)
+                    rest = after(parse(parser, stream.text, self._source), resume.items)
                     yield from self._parsed(input, rest, _meter(stream))
 
     def _parquet(self, input: Input, start: int) -> Iterator[Piece]:
@@ -151,18 +203,33 @@ class Cutter:
 
         groups = row_groups(input)
         stored_share = input.size / max(sum(size for _, size in groups), 1)
-        if any(size > 4 * self._first_size for _, size in groups):  # too few to keep the cores busy
+        largest = max((size for _, size in groups), default=0)
+        too_few = largest * stored_share * _LEAST_PIECES > self._feed_size
+        if largest > 4 * self._first_size and too_few:
             records = read_parquet(input, self._source, start)
             yield from self._parsed(input, records, lambda size: size * stored_share)
             return
-        total, stop, held = sum(rows for rows, _ in groups), 0, 0
+        total = sum(rows for rows, _ in groups)
+        stop = held = 0
+        piece = Piece(input, Rows(start, total), 0, 0, last=True)
         for rows, size in groups:
-            stop += rows
-            held += size if stop > start else 0
-            if held >= self._size and stop < total:
-                yield Piece(input, Rows(start, stop), held, held * stored_share, last=False)
+            first, stop = stop, stop + rows
+            if stop <= start:
+                continue
+            alone = size > self._largest
+            if alone and start < first:
+                yield piece
+                start, held = first, 0
+            held += size
+            piece = Piece(input, Rows(start, stop), held, held * stored_share, stop == total)
+            if alone:
+                piece = piece._replace(shard_size=self._largest, resumed=start > first)
+            if piece.last:
+                break
+            if alone or held >= self._size:
+                yield piece
                 start, held = stop, 0
-        yield Piece(input, Rows(start, total), held, held * stored_share, last=True)
+        yield piece
 
     def _lines(
         self, input: Input, stream: Stream, parser: LineParser, resume: Resume

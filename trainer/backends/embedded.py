@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tokenreel.arrays import Ints
 from tokenreel.errors import NotFoundError, Outage, UnavailableError
 from tokenreel.store import watch
+from tokenreel.store.beats import current_info
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.snapshot import Info, Snapshot
 from tokenreel.stream.bound import Binder, BoundPlan
@@ -54,7 +55,7 @@ class Embedded:
         return self._catalog.beside(self.dataset, other)
 
     def describe(self, plan: Plan) -> Info:
-        return self._open().info
+        return self._patiently(lambda: current_info(self._catalog.open(self.dataset)))
 
     def tokenizer_json(self, sha256: str) -> str:
         return same_tokenizer(self._patiently(self._open().tokenizer_json).decode(), sha256)

@@ -9,13 +9,15 @@ import sys
 
 import click
 
-from tokenreel.cli import curating, datasets, moving, runs, services, status, steering
+from tokenreel.cli import building, curating, datasets, moving, runs, services, status, steering
 from tokenreel.errors import TokenreelError
 
 
 @click.group(
     commands=[
-        datasets.build,
+        building.build,
+        building.rollback,
+        datasets.ls,
         datasets.info,
         datasets.verify,
         datasets.upgrade,

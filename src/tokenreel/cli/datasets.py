@@ -1,156 +1,197 @@
-"""build, info, verify and upgrade."""
+"""ls, info, verify and upgrade."""
 
+import contextlib
 import json
+import textwrap
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from click import Choice, argument, command, option
+from click import argument, command, option
+from msgspec.structs import astuple
 
 from tokenreel.cli import options
-from tokenreel.cli.output import table
-from tokenreel.errors import UsageError
+from tokenreel.cli.output import Cell, table
+from tokenreel.errors import TokenreelError, UnavailableError, require
 from tokenreel.extras import needs
+from tokenreel.values import plain
+from tokenreel.wording import listed, printable
 
 if TYPE_CHECKING:
-    from tokenreel.store.snapshot import Snapshot
+    from tokenreel.store.snapshot import Info, Snapshot
+
+_TIMEOUT = 10
 
 
-@command()
-@argument("inputs", nargs=-1)
-@option("--out", required=True, metavar="DIR|URL", help="The dataset; with --builder, its name.")
-@option("--recipe", type=options.PATH, help="A YAML or JSON recipe, in place of inputs.")
-@option("--tokenizer", help="A Hub name, a folder, a tokenizer.json, or `bytes`.")
-@option("--eos", metavar="auto|none|TOKEN", help="Ends each document.  [default: auto]")
-@option("--bos", metavar="auto|none|TOKEN", help="Starts each document.  [default: none]")
-@option("--text-key", help="The text's field or column; a.b if nested.  [default: text]")
-@option("--id-key", help="The record's own id, which `explain` shows.  [default: id]")
-@option("--chat", metavar="KEY", help="Read conversations from this key, such as messages.")
-@option("--chat-template", metavar="FILE", help="In place of the tokenizer's own.")
-@option("--train-on", type=Choice(["assistant", "last", "all"]), help="[default: assistant]")
-@option("--max-tokens", type=int, help="The limit on a conversation, a prompt's pair or given ids.")
-@option("--too-long", type=Choice(["drop", "truncate", "fail"]), help="[default: drop]")
-@option("--prompt-key", metavar="KEY", help="Read prompts, which are not trained on.")
-@option("--completion-key", metavar="KEY", help="What follows each prompt, and is trained on.")
-@option(
-    "--tokens-key", metavar="KEY", help="Read ids, such as input_ids, and take them as they are."
-)
-@option("--labels-key", metavar="KEY", help="Their labels, where -100 is not trained on.")
-@option("--mask-key", metavar="KEY", help="Or their loss mask, of 0 and 1.")
-@option(
-    "--parse-special-tokens",
-    is_flag=True,
-    default=None,
-    help="Turn special tokens' names into their ids, in text that was rendered elsewhere.",
-)
-@option("--fields", metavar="A,B.C,NAME=D", help="Keep these values too, for `query` and `select`.")
-@option("--format", help="json, parquet, arrow, csv or text, if file names do not tell.")
-@option("--document", help="In text files: file, line or paragraph.  [default: file]")
-@option("--encoding", help="The inputs' encoding, if it is not UTF-8.")
-@option("--validation", type=float, help="The fraction to hold out for validation.")
-@option("--test", type=float, help="The fraction to hold out for testing.")
-@option("--tokens", help="Stop at this many training tokens, such as 1B.")
-@option("--on-error", metavar="fail|skip", help="What to do at a broken record.  [default: fail]")
-@options.workers
-@options.scheduler
-@option("--store", metavar="URL|DIR", help="Restore the build from here first, and save it here.")
-@option("--force", is_flag=True, help="Rebuild, deleting the dataset's own files.")
-@option("--builder", metavar="HOST:PORT", help="Have a builder service do the work.")
-@options.secured
-def build(
-    inputs: tuple[str, ...],
-    out: str,
-    recipe: Path | None,
-    force: bool,
-    builder: str | None,
-    security: options.FindSecurity,
-    **flags: Any,
-) -> None:
-    """Tokenize inputs into a dataset. Run it again to resume, or to append.
+class _Datasets(NamedTuple):
+    names: Callable[[], list[str]]
+    describe: Callable[[str], "Info"]
 
-    INPUTS are files, folders, globs, URLs such as s3://BUCKET/PATH, or hf://datasets/ORG/NAME.
-    """
-    if not builder and not flags["scheduler"]:
-        from tokenreel.pool import start_early
 
-        start_early(flags["workers"], "tokenreel.builder.encode.unit", "tokenizers")
-    from tokenreel.builder.display import Display
-    from tokenreel.builder.recipe import load_recipe
+@contextlib.contextmanager
+def _served(server: str, security: options.FindSecurity) -> Iterator[_Datasets]:
+    from tokenreel.trainer.backends.client import Client
+    from tokenreel.wire.messages import read_info
+    from tokenreel.wire.replicas import Replicas
 
-    resources = {key: flags.pop(key) for key in ("workers", "scheduler", "store")}
-    overrides = {key: value for key, value in flags.items() if value is not None}
-    if not builder:
-        with needs("build"):
-            from tokenreel.builder import api
+    with contextlib.closing(Replicas(server, Client, security())) as replicas:
 
-        print(api.build(inputs, out=out, recipe=recipe, force=force, **resources, **overrides))
-        return
-    for key in filter(resources.get, resources):
-        raise UsageError(f"a builder service has its own --{key}. Leave it out here.")
-    from tokenreel.builder.service.submit import submit
+        def ask(rpc: str, **fields: Any) -> Any:
+            return replicas.ask(lambda client, left: client.call(rpc, left, **fields), _TIMEOUT)
 
-    with Display() as display:
-        report = submit(
-            builder, security(), out, *load_recipe(inputs, recipe, overrides), force, display
+        yield _Datasets(
+            lambda: list(ask("ListDatasets").datasets),
+            lambda name: read_info(ask("DescribeDataset", dataset=name).info),
         )
-    print(report)
+
+
+def _under(root: str) -> _Datasets:
+    from tokenreel.store.beats import current_info
+    from tokenreel.store.catalog import Catalog
+    from tokenreel.store.listing import datasets_under
+
+    places = datasets_under(root)
+    return _Datasets(lambda: list(places), lambda name: current_info(Catalog().open(places[name])))
 
 
 @command()
-@argument("folder", metavar="DIR|URL")
+@argument("root", metavar="[ROOT]", required=False)
+@option("--server", metavar="HOST:PORT,...", help="List a data server's, in place of ROOT.")
 @options.as_json
-def info(folder: str, as_json: bool) -> None:
+@options.secured
+def ls(root: str | None, server: str | None, as_json: bool, security: options.FindSecurity) -> None:
+    """List the datasets in a folder, or under a bucket's URL."""
+    require(bool(root) != bool(server), "give a folder or a URL, or else --server.")
+    found: dict[str, Info | str] = {}
+    with _served(server, security) if server else contextlib.nullcontext(_under(str(root))) as one:
+        for name in one.names():
+            try:
+                found[name] = one.describe(name)
+            except UnavailableError:
+                raise
+            except TokenreelError as error:
+                found[name] = str(error)
+    errors = {name: info for name, info in found.items() if isinstance(info, str)}
+    if as_json:
+        unreadable = {name: {"status": "unreadable", "error": errors[name]} for name in errors}
+        print(json.dumps(plain(found) | unreadable, indent=2))
+    elif not found:
+        print(f"There is no dataset at {root or server}.")
+    else:
+        header = "dataset", "status", "documents", "tokens", "unfinished", "sources", "tokenizer"
+        print(printable(table(header, [(name, *_summary(info)) for name, info in found.items()])))
+        for name, text in errors.items():
+            print(printable(f"\n{name}: {text}"))
+
+
+def _summary(info: "Info | str") -> tuple[Cell, ...]:
+    """Its documents and tokens are those that a new run reads."""
+    if isinstance(info, str):
+        return "unreadable", None, None, None, "", ""
+    whole = [size for splits in info.sources.values() for size in splits.values()]
+    unfinished = [size for splits in info.unfinished.values() for size in splits.values()]
+    documents = sum(s.documents for s in whole) - sum(s.documents for s in unfinished)
+    waiting = sum(size.tokens for size in unfinished)
+    return (
+        info.status,
+        documents if info.boundaries else None,
+        info.tokens - waiting,
+        waiting or None,
+        listed(info.sources, most=3),
+        info.tokenizer,
+    )
+
+
+@command()
+@argument("folder", metavar="DATASET")
+@options.server
+@options.as_json
+@options.secured
+def info(folder: str, server: str | None, as_json: bool, security: options.FindSecurity) -> None:
     """Show what a dataset holds."""
+    if server:
+        with _served(server, security) as served:
+            held = served.describe(folder)
+        print(json.dumps(plain(held), indent=2) if as_json else _described(held, {}))
+        return
+    from tokenreel.store.beats import current_info
     from tokenreel.store.catalog import Catalog
-    from tokenreel.values import plain
 
     snapshot = Catalog().open(folder)
-    held, manifest = snapshot.info, snapshot.header
     if as_json:
+        manifest = snapshot.header
         counts = {name: source.counts for name, source in manifest.sources.items()}
         more = {"counts": counts, "builds": manifest.builds, "masks": manifest.masked}
-        print(json.dumps(plain(held) | plain(more), indent=2))
+        print(json.dumps(plain(current_info(snapshot)) | plain(more), indent=2))
     else:
         show_dataset(snapshot)
 
 
 def show_dataset(snapshot: "Snapshot") -> None:
+    from tokenreel.store.beats import current_info
     from tokenreel.store.fields import column_type, kinds_by_name
-    from tokenreel.wording import printable
 
-    held, made_by = snapshot.info, snapshot.header.tokenizer.library or "imported"
-    print(f"status       {held.status}{printable(f': {held.error}') if held.error else ''}")
-    print(f"fingerprint  {held.fingerprint}")
-    print(f"tokenizer    {printable(held.tokenizer) or 'unknown'} ({made_by})")
-    print(f"vocabulary   {held.vocab_size:,} ids as {held.dtype}")
-    print(f"EOS, BOS     {held.eos_id}, {held.bos_id}")
+    header = snapshot.header
     kinds = kinds_by_name((snapshot.parent or snapshot).header.sources.values())
+    name = header.tokenizer.name or "unknown"
     facts = {
+        "tokenizer": f"{name} ({header.tokenizer.library or 'imported'})",
         "fields": ", ".join(f"{name} ({column_type(seen)})" for name, seen in kinds.items()),
-        "loss masks": ", ".join(held.masked),
-        "view of": snapshot.header.parent and snapshot.header.parent.path,
-        "selected": snapshot.header.selection and json.dumps(snapshot.header.selection),
+        "view of": header.parent.path if header.parent else "",
+        "selected": json.dumps(header.selection) if header.selection else "",
     }
-    for label, fact in facts.items():
-        if fact:
-            print(f"{label:13}{printable(str(fact))}")
-    print()
-    rows = [
-        (
-            name,
-            split,
-            size.documents if held.boundaries else None,
-            size.tokens,
-            size.shards,
-            held.weights.get(name),
-        )
-        for name, splits in held.sources.items()
-        for split, size in splits.items()
-    ]
-    print(table(("source", "split", "documents", "tokens", "shards", "weight"), rows))
-    if not held.boundaries:
-        print("\nThe boundaries of its documents are unknown, so only the packed layout works.")
+    print(_described(current_info(snapshot), facts))
     if snapshot.unchecked:
         print(f"\n{snapshot.advice}")
+
+
+def _described(held: "Info", more: dict[str, str]) -> str:
+    facts = {
+        "status": f"{held.status}: {held.error}" if held.error else held.status,
+        "fingerprint": held.fingerprint,
+        "tokenizer": held.tokenizer or "unknown",
+        "vocabulary": f"{held.vocab_size:,} ids as {held.dtype}",
+        "EOS, BOS": f"{held.eos_id}, {held.bos_id}",
+        "loss masks": ", ".join(held.masked),
+    } | more
+    lines = [
+        f"{label:13}{textwrap.indent(fact, ' ' * 13).lstrip()}"
+        for label, fact in facts.items()
+        if fact
+    ]
+    parts = ["\n".join(lines), *_sizes(held)]
+    if not held.boundaries:
+        parts.append(
+            "The boundaries of its documents are unknown, so only the packed layout works."
+        )
+    return printable("\n\n".join(parts))
+
+
+def _sizes(held: "Info") -> list[str]:
+    """A table of what runs read, and one of what is unfinished."""
+    from tokenreel.store.snapshot import SplitInfo
+
+    finished: list[tuple[Cell, ...]] = []
+    unfinished: list[tuple[Cell, ...]] = []
+    for name, splits in held.sources.items():
+        for split, whole in splits.items():
+            new = held.unfinished.get(name, {}).get(split, SplitInfo())
+            old = SplitInfo(*(a - b for a, b in zip(astuple(whole), astuple(new), strict=True)))
+            for rows, size in ((finished, old), (unfinished, new)):
+                if size.shards:
+                    documents = size.documents if held.boundaries else None
+                    weight = held.weights.get(name)
+                    rows.append((name, split, documents, size.tokens, size.shards, weight))
+    header = "source", "split", "documents", "tokens", "shards", "weight"
+    if not unfinished:
+        return [table(header, finished)]
+    waiting = (
+        f"Unfinished, and read only with follow or allow_unfinished:\n{table(header, unfinished)}"
+    )
+    if not finished:
+        return [waiting]
+    advice = "`tokenreel rollback` abandons the unfinished part."
+    return [f"What new runs read:\n{table(header, finished)}", waiting, advice]
 
 
 @command()

@@ -1,5 +1,6 @@
 """plan and train."""
 
+import contextlib
 import json
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,14 @@ from tokenreel.stream.settings import Settings
 from tokenreel.wording import size
 
 if TYPE_CHECKING:
-    from tokenreel.stream.inspect.forecast import Forecast
+    from tokenreel.stream.inspect.forecast import Forecast, ForecastQuery
+
+_TIMEOUT = 60
 
 
 @command()
-@argument("dataset", metavar="DIR|URL")
+@argument("dataset")
+@options.server
 @option("--max-steps", type=POSITIVE, help="The run's length; by default, to its end or one epoch.")
 @option("--world-size", type=POSITIVE, default=1, help="The number of ranks.")
 @options.micro_batch_size
@@ -29,9 +33,12 @@ if TYPE_CHECKING:
 @options.scheduler
 @options.as_json
 @options.state
+@options.secured
 @options.run_settings()
 def plan(
     dataset: str,
+    server: str | None,
+    security: options.FindSecurity,
     settings: dict[str, Any],
     state: Path | None,
     max_steps: int | None,
@@ -47,7 +54,7 @@ def plan(
     from tokenreel.store.catalog import Catalog
     from tokenreel.store.remote.cache import cache_in
     from tokenreel.stream.bound import Binder
-    from tokenreel.stream.inspect.forecast import forecast
+    from tokenreel.stream.inspect.forecast import ForecastQuery, forecast
     from tokenreel.stream.plan.homes import resolve_again
     from tokenreel.stream.plan.plan import Plan
     from tokenreel.stream.plan.preparing import prepare_indexes
@@ -61,8 +68,21 @@ def plan(
     catalog = Catalog()
     saved = find_state(state).state if state else None
     earlier = read_state(saved)[0] if saved else None
-    basis = basis_for(make_settings(earlier.settings if earlier else None, settings), earlier)
+    asked = make_settings(earlier.settings if earlier else None, settings)
+    basis = basis_for(asked, earlier)
     require(prepare or not scheduler, "--scheduler is for --prepare. Give both, or neither.")
+    if server:
+        require(
+            not (prepare or cache_size),
+            "--prepare and --cache-size need the dataset's folder or URL. Leave out --server.",
+        )
+        query = ForecastQuery(max_steps, world_size, micro_batch_size)
+        run = _served_forecast(dataset, server, security, asked, saved, query)
+        if as_json:
+            print(json.dumps(plain(run), indent=2))
+        else:
+            _show(run)
+        return
 
     def prepare_for(run: Settings | Plan) -> None:
         if prepare:
@@ -98,6 +118,24 @@ def plan(
             f"from a bucket, with one cache of {size(cache.limit)}, {way}: about "
             f"{bucket.requests:,} requests for {size(bucket.bytes)}"
         )
+
+
+def _served_forecast(
+    dataset: str,
+    server: str,
+    security: options.FindSecurity,
+    asked: Settings,
+    saved: Any,
+    query: "ForecastQuery",
+) -> "Forecast":
+    from tokenreel.stream.plan.state import read_state, restore_state
+    from tokenreel.trainer.backends.remote import Remote
+    from tokenreel.trainer.opening import first_plan
+
+    with contextlib.closing(Remote(dataset, server, security(), 0, _TIMEOUT)) as backend:
+        plan = first_plan(backend, asked, read_state(saved)[0] if saved else None, _TIMEOUT)
+        forecast: Forecast = backend.ask(restore_state(saved, plan)[0] if saved else plan, query)
+    return forecast
 
 
 def _show(run: "Forecast") -> None:

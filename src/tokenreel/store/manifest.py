@@ -1,7 +1,7 @@
 """What a dataset holds, and the records that add to it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +15,10 @@ LATEST_FORMAT = 2
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Status = Literal["building", "failed", "cancelled", "complete"]
+# Format 1 gains no keys, so these are kept among a build's `revisions`. See docs/format.md.
+Note = Literal["cuts", "folder", "command", "store", "before"]
+PASSING_NOTES: tuple[Note, ...] = ("folder", "command", "store", "before")  # end with a build
+_NOTE = "tokenreel:"
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 SourceName = Annotated[str, msgspec.Meta(pattern=f"^{NAME.pattern}$")]
@@ -88,7 +92,7 @@ class Build(Value, frozen=True):
     recipe: dict[str, Any]
     recipe_sha256: str
     sources: tuple[SourceName, ...]
-    revisions: dict[str, str] = {}  # the commit that each Hub dataset is pinned to
+    revisions: dict[str, str] = {}  # the commit that each Hub dataset is pinned to, and the notes
     weights: dict[str, float] = {}
     budgets: dict[str, dict[Split, Count]] = {}
     ends: dict[str, dict[Split, Extent]] = {}  # a source appears once it is finished
@@ -96,6 +100,19 @@ class Build(Value, frozen=True):
     @property
     def finished(self) -> bool:
         return self.ends.keys() >= set(self.sources)
+
+    @property
+    def hub_commits(self) -> dict[str, str]:
+        return {key: commit for key, commit in self.revisions.items() if not key.startswith(_NOTE)}
+
+    def note(self, name: Note) -> str:
+        """Or "" if it has none."""
+        return self.revisions.get(_NOTE + name, "")
+
+    def with_notes(self, notes: Mapping[Note, str]) -> "Build":
+        """An empty one is removed."""
+        revisions = self.revisions | {_NOTE + name: text for name, text in notes.items()}
+        return replace(self, revisions={key: text for key, text in revisions.items() if text})
 
 
 class ParentSplit(Value, frozen=True):

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from tokenreel.errors import DataError, MismatchError, NotFoundError
 from tokenreel.store.files import unreadable
 from tokenreel.store.manifest import FORMAT, LATEST_FORMAT, Commit, End, Manifest
+from tokenreel.store.moved import relocated
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.watch import Watched
 
@@ -175,7 +176,7 @@ def _read(
         raise DataError(
             f"{path} is damaged: {error}. Restore it, or rebuild with --force."
         ) from None
-    return record, _mark(number, stat)
+    return relocated(root, record) if isinstance(record, Manifest) else record, _mark(number, stat)
 
 
 def _content(path: Path, policy: FilePolicy | None) -> tuple[bytes, os.stat_result] | None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -42,7 +43,7 @@ class Info(Value, frozen=True, kw_only=True):
     """What a dataset holds. `vocab_size` is the largest token id plus one."""
 
     fingerprint: str
-    status: Status
+    status: Status | Literal["stopped"]  # which is "building", with no builder alive
     error: str = ""
     dtype: str
     tokenizer: str = ""
@@ -55,6 +56,7 @@ class Info(Value, frozen=True, kw_only=True):
     weights: dict[str, float] = {}
     sources: dict[str, dict[str, SplitInfo]] = {}
     masked: tuple[str, ...] = ()  # the sources that have loss masks
+    unfinished: dict[str, dict[str, SplitInfo]] = {}  # the part of `sources` that no build finished
 
     @property
     def tokens(self) -> int:
@@ -212,10 +214,12 @@ class Snapshot:
     def info(self) -> Info:
         manifest, tokenizer = self.header, self.header.tokenizer
         sources: dict[str, dict[str, SplitInfo]] = {name: {} for name in sorted(manifest.sources)}
+        unfinished: dict[str, dict[str, SplitInfo]] = {}
         content = []
         for (name, split), table in sorted(self.tables.items()):
-            totals = int(table.document_starts[-1]), int(table.token_starts[-1])
-            sources[name][split] = SplitInfo(*totals, len(table))
+            sources[name][split] = _size_from(table, 0)
+            if (finished := self.finished_shards(name, split)) < len(table):
+                unfinished.setdefault(name, {})[split] = _size_from(table, finished)
             content.append((name, split, table.digest(len(table))))
         return Info(
             fingerprint=digest([tokenizer.sha256, content]),
@@ -232,7 +236,16 @@ class Snapshot:
             weights=manifest.builds[-1].weights,
             sources=sources,
             masked=tuple(sorted(manifest.masked)),
+            unfinished=unfinished,
         )
+
+    def finished_shards(self, source: str, split: str) -> int:
+        """How many a new run reads, unless it asks for unfinished ones."""
+        if self.header.status == "complete":
+            return len(self.split(source, split))
+        build = self.header.finished_build
+        ends = build.ends.get(source, {}) if build else {}
+        return next((extent.shards for key, extent in ends.items() if key == split), 0)
 
     def _check_extents(self) -> None:
         """Each build recorded how far it took its sources, so a shard cannot go missing unseen."""
@@ -283,6 +296,14 @@ def _grown(
     builds = *earlier, replace(build, ends=build.ends | ended)
     sources = {name: Source(counts=source.counts) for name, source in manifest.sources.items()}
     return replace(manifest, sources=sources, builds=builds), tables
+
+
+def _size_from(table: ShardTable, first: int) -> SplitInfo:
+    return SplitInfo(
+        documents=int(table.document_starts[-1] - table.document_starts[first]),
+        tokens=int(table.token_starts[-1] - table.token_starts[first]),
+        shards=len(table) - first,
+    )
 
 
 def _count(tables: Tables) -> int:

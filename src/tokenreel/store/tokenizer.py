@@ -1,9 +1,10 @@
 """One interface to the built-in byte tokenizer and to both generations of `tokenizers`."""
 
+import abc
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -33,6 +34,9 @@ class Tokenizer(Protocol):
 
     def specials(self) -> list[str]: ...
 
+    def hidden(self) -> list[str]:
+        """The special tokens that its model would make from ordinary text, and is kept from."""
+
 
 def load_tokenizer(definition: bytes) -> Tokenizer:
     """`definition` is the content of a tokenizer.json. Encoding uses one thread."""
@@ -52,9 +56,8 @@ def _load_with_library(definition: bytes) -> Tokenizer:
             )
         null = msgspec.Raw(b"null")
         fields.update(truncation=null, padding=null)  # both would apply silently
-        loaded = tokenizers.Tokenizer.from_str(msgspec.json.encode(fields).decode())
-        kind = _Compiled if hasattr(loaded, "compile") else _Legacy
-        return kind(tokenizers, loaded, fields)
+        kind = _Compiled if hasattr(tokenizers.Tokenizer, "compile") else _Legacy
+        return kind(tokenizers, fields)
     except UsageError:
         raise
     except Exception as error:  # the library raises bare Exception
@@ -110,57 +113,117 @@ class _Bytes:
     def specials(self) -> list[str]:
         return list(_BYTES_SPECIALS)
 
+    def hidden(self) -> list[str]:
+        return []
 
-class _Library:
-    def __init__(self, module: Any, loaded: Any, fields: dict[str, msgspec.Raw]) -> None:
+
+class _Library(abc.ABC):
+    def __init__(self, module: Any, fields: dict[str, msgspec.Raw]) -> None:
         self.library = f"tokenizers {module.__version__}"
+        self._module = module
+        self._fields = fields
         self._added = msgspec.json.decode(fields.get("added_tokens", b"[]"))
         self._model = _fields(fields["model"])
-        self._tokenizer = self._prepared(module, loaded)
+        self._tokenizer = self._load(fields)
 
-    def _prepared(self, module: Any, loaded: Any) -> Any:
-        return loaded
+    def _load(self, fields: Mapping[str, Any]) -> Any:
+        return self._module.Tokenizer.from_str(msgspec.json.encode(fields).decode())
+
+    @abc.abstractmethod
+    def _encode(self, tokenizer: Any, texts: Sequence[str], specials: bool) -> list[NDArray[Any]]:
+        """As `encode`, with one that `_load` gave."""
+
+    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
+        return self._encode(self._tokenizer if specials else self._for_text, texts, specials)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def vocabulary(self) -> dict[str, int]:
-        # Several times faster than get_vocab. The library may renumber added tokens, so ask it.
-        listed = msgspec.json.decode(self._model["vocab"])
+        listed = msgspec.json.decode(self._model["vocab"])  # several times faster than get_vocab
         if isinstance(listed, list):  # Unigram
             listed = {token: number for number, (token, _) in enumerate(listed)}
-        added = (token["content"] for token in self._added)
-        return dict(listed) | {token: self._tokenizer.token_to_id(token) for token in added}
+        return dict(listed) | self._added_ids
 
     def specials(self) -> list[str]:
         return [token["content"] for token in self._added if token.get("special")]
+
+    def hidden(self) -> list[str]:
+        names = [name for name in self.specials() if len(name) > 1]
+        if "merges" not in self._model:  # any piece of such a model can come from text
+            pieces = msgspec.json.decode(self._model["vocab"])
+            return sorted(dict(pieces).keys() & names)
+        made = zip(names, self._encode(self._tokenizer, names, False), strict=True)
+        return [name for name, ids in made if self._added_ids[name] in ids]
+
+    @functools.cached_property
+    def _added_ids(self) -> dict[str, int]:
+        """The library may renumber added tokens, so ask it."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items()}
+
+    @functools.cached_property
+    def _for_text(self) -> Any:
+        hidden = self.hidden()
+        return self._load(_renamed(self._fields, hidden)) if hidden else self._tokenizer
+
+
+def _renamed(fields: dict[str, msgspec.Raw], tokens: Sequence[str]) -> dict[str, Any]:
+    """A definition in which no text can spell these tokens. Every id stays as it was."""
+    mark = os.urandom(8).hex()
+    names = {token: f"\ue000{mark}{number}" for number, token in enumerate(tokens)}
+    model = msgspec.json.decode(fields["model"])
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [(names.get(piece, piece), score) for piece, score in model["vocab"]]
+    else:
+        model["vocab"] = {names.get(piece, piece): n for piece, n in model["vocab"].items()}
+    if unknown := model.get("unk_token"):
+        model["unk_token"] = names.get(unknown, unknown)
+    if "merges" in model:
+        pairs = (one.split(" ") if isinstance(one, str) else one for one in model["merges"])
+        model["merges"] = [
+            pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])
+        ]
+    added = [
+        token | {"content": names.get(token["content"], token["content"])}
+        for token in msgspec.json.decode(fields["added_tokens"])
+    ]
+    return {**fields, "model": model, "added_tokens": added, "post_processor": None}
 
 
 class _Compiled(_Library):
     """tokenizers 1.0."""
 
-    def _prepared(self, module: Any, loaded: Any) -> Any:
-        self._use_one_thread = functools.cache(lambda: module.set_max_threads(1))
-        return loaded.compile()
+    def _load(self, fields: Mapping[str, Any]) -> Any:
+        return super()._load(fields).compile()
 
-    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
-        self._use_one_thread()  # for the whole process, so not in one that only decodes
-        encodings = self._tokenizer.encode_batch(
+    def _encode(self, tokenizer: Any, texts: Sequence[str], specials: bool) -> list[NDArray[Any]]:
+        _use_one_thread(self._module)  # for the whole process, so not in one that only decodes
+        encodings = tokenizer.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=not specials
         )
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
 
+@functools.cache
+def _use_one_thread(module: Any) -> None:
+    module.set_max_threads(1)
+
+
 class _Legacy(_Library):
     """tokenizers 0.22 and 0.23."""
 
-    def _prepared(self, module: Any, loaded: Any) -> Any:
-        self._parsing = functools.cache(lambda: module.Tokenizer.from_str(loaded.to_str()))
+    def _load(self, fields: Mapping[str, Any]) -> Any:
+        loaded = super()._load(fields)
         loaded.encode_special_tokens = True
         return loaded
 
-    def encode(self, texts: Sequence[str], specials: bool = False) -> list[NDArray[Any]]:
+    @functools.cached_property
+    def _parsing(self) -> Any:
+        return super()._load(self._fields)
+
+    def _encode(self, tokenizer: Any, texts: Sequence[str], specials: bool) -> list[NDArray[Any]]:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        tokenizer = self._parsing() if specials else self._tokenizer
+        tokenizer = self._parsing if specials else tokenizer
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in encodings]

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from tokenreel.arrays import Bools, Ints
 from tokenreel.errors import NotFoundError, require
 from tokenreel.store.array import TokenArray
+from tokenreel.store.beats import current_info
 from tokenreel.store.catalog import Catalog
 from tokenreel.store.origins import Origin
 from tokenreel.store.snapshot import Info
@@ -55,7 +56,7 @@ class Dataset:
 
     @property
     def info(self) -> Info:
-        return self._snapshot.info
+        return current_info(self._snapshot)
 
     def tokenizer_json(self) -> str:
         """The tokenizer's definition, for `tokenizers.Tokenizer.from_str`."""
@@ -63,11 +64,16 @@ class Dataset:
 
     def token_bytes(self) -> Ints:
         """The bytes of text that each id stands for, of shape (vocab_size,). Special ids have 0."""
-        return token_bytes(self.tokenizer_json(), self.info.vocab_size)
+        return token_bytes(self.tokenizer_json(), self._snapshot.info.vocab_size)
 
-    def documents(self, source: str = "default", split: str = "train") -> Iterator[NDArray[Any]]:
-        """Each document's tokens, with its BOS and EOS, as a read-only array."""
-        array = TokenArray.of(self._snapshot.split(source, split))
+    def documents(
+        self, source: str = "default", split: str = "train", *, allow_unfinished: bool = False
+    ) -> Iterator[NDArray[Any]]:
+        """Each document's tokens, with its BOS and EOS, as a read-only array.
+
+        Like a run, it leaves out what an unfinished append has added, unless `allow_unfinished`.
+        """
+        array = self._array(source, split, allow_unfinished)
 
         def each() -> Iterator[NDArray[Any]]:
             for shard in range(len(array.shards)):
@@ -78,11 +84,20 @@ class Dataset:
 
         return each()
 
-    def origins(self, source: str = "default", split: str = "train") -> Iterator[Origin]:
+    def origins(
+        self, source: str = "default", split: str = "train", *, allow_unfinished: bool = False
+    ) -> Iterator[Origin]:
         """Each document's (input, line, id), in the order of `documents`."""
-        array = TokenArray.of(self._snapshot.split(source, split))
+        array = self._array(source, split, allow_unfinished)
         shards = itertools.pairwise(array.document_starts.tolist())
         return (origin for edges in shards for origin in array.origins(np.arange(*edges)))
+
+    def _array(self, source: str, split: str, allow_unfinished: bool) -> TokenArray:
+        snapshot = self._snapshot
+        table = snapshot.split(source, split)
+        if allow_unfinished or not snapshot.header.finished_build:
+            return TokenArray.of(table)
+        return TokenArray.of(table, snapshot.finished_shards(source, split))
 
     def document(self, source: str, split: str, number: int) -> NDArray[Any]:
         """One document's tokens, by the number that `explain`, `query` and `search` give."""
@@ -97,10 +112,11 @@ class Dataset:
     def decode(self, tokens: ArrayLike) -> str:
         """The text of some ids, with special tokens shown by name."""
         ids = np.array(plain(tokens), ndmin=1)
-        known = ids.dtype.kind in "iu" and ((ids >= 0) & (ids < self.info.vocab_size)).all()
+        vocab_size = self._snapshot.info.vocab_size
+        known = ids.dtype.kind in "iu" and ((ids >= 0) & (ids < vocab_size)).all()
         require(
             ids.ndim == 1 and (known or not ids.size),
-            f"decode takes one row of ids, from 0 to {self.info.vocab_size - 1}. Leave out the "
+            f"decode takes one row of ids, from 0 to {vocab_size - 1}. Leave out the "
             "-100 of labels.",
         )
         return self._tokenizer.decode(ids.tolist())

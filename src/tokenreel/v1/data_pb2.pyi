@@ -598,6 +598,24 @@ class Info(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UnfinishedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___SourceInfo: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___SourceInfo | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FINGERPRINT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
@@ -612,12 +630,13 @@ class Info(google.protobuf.message.Message):
     SOURCES_FIELD_NUMBER: builtins.int
     BOUNDARIES_FIELD_NUMBER: builtins.int
     MASKED_FIELD_NUMBER: builtins.int
+    UNFINISHED_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """The same for the same tokenizer, tokens and shard boundaries."""
     status: builtins.str
     """"building", "failed", "cancelled" or "complete"."""
     error: builtins.str
-    """Why the build stopped."""
+    """Why the build stopped, and how to carry on. With "building", it means that no builder lives."""
     dtype: builtins.str
     """"uint16" or "uint32"; for imported files, also "uint8" or "uint64"."""
     tokenizer: builtins.str
@@ -642,6 +661,10 @@ class Info(google.protobuf.message.Message):
     def masked(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The sources that have loss masks."""
 
+    @property
+    def unfinished(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___SourceInfo]:
+        """The part of `sources` that no build has finished. A new run leaves it out."""
+
     def __init__(
         self,
         *,
@@ -659,9 +682,10 @@ class Info(google.protobuf.message.Message):
         sources: collections.abc.Mapping[builtins.str, global___SourceInfo] | None = ...,
         boundaries: builtins.bool = ...,
         masked: collections.abc.Iterable[builtins.str] | None = ...,
+        unfinished: collections.abc.Mapping[builtins.str, global___SourceInfo] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "eos_id", b"eos_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "boundaries", b"boundaries", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "masked", b"masked", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "bos_id", b"bos_id", "boundaries", b"boundaries", "dtype", b"dtype", "eos_id", b"eos_id", "error", b"error", "fingerprint", b"fingerprint", "masked", b"masked", "sources", b"sources", "special_ids", b"special_ids", "status", b"status", "tokenizer", b"tokenizer", "tokenizer_sha256", b"tokenizer_sha256", "unfinished", b"unfinished", "vocab_size", b"vocab_size", "weights", b"weights"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bos_id", b"_bos_id"]) -> typing.Literal["bos_id"] | None: ...
     @typing.overload
@@ -1676,6 +1700,143 @@ class CountTargetsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["steps", b"steps", "targets", b"targets"]) -> None: ...
 
 global___CountTargetsResponse = CountTargetsResponse
+
+@typing.final
+class ForecastRunRequest(google.protobuf.message.Message):
+    """Names a run, and how its steps are shared out."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    MICRO_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    dataset: builtins.str
+    max_steps: builtins.int
+    """If 0, the run goes to its end, or if it has none, through one epoch."""
+    world_size: builtins.int
+    micro_batch_size: builtins.int
+    @property
+    def settings(self) -> global___Settings: ...
+    @property
+    def plan(self) -> global___Plan: ...
+    def __init__(
+        self,
+        *,
+        dataset: builtins.str = ...,
+        settings: global___Settings | None = ...,
+        plan: global___Plan | None = ...,
+        max_steps: builtins.int = ...,
+        world_size: builtins.int = ...,
+        micro_batch_size: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["basis", b"basis", "plan", b"plan", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["basis", b"basis", "dataset", b"dataset", "max_steps", b"max_steps", "micro_batch_size", b"micro_batch_size", "plan", b"plan", "settings", b"settings", "world_size", b"world_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["basis", b"basis"]) -> typing.Literal["settings", "plan"] | None: ...
+
+global___ForecastRunRequest = ForecastRunRequest
+
+@typing.final
+class ForecastRunResponse(google.protobuf.message.Message):
+    """What the run will read. The fields are those of `tokenreel plan --json`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SourcesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___SourceForecast: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___SourceForecast | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    STEPS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    DROPPED_ROWS_FIELD_NUMBER: builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: builtins.int
+    PADDING_TOKENS_FIELD_NUMBER: builtins.int
+    UNBUCKETED_PADDING_TOKENS_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    LOSS_TOKENS_FIELD_NUMBER: builtins.int
+    LOSS_NOTES_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    rows: builtins.int
+    tokens: builtins.int
+    dropped_rows: builtins.int
+    skipped_steps: builtins.int
+    padding_tokens: builtins.int
+    unbucketed_padding_tokens: builtins.int
+    loss_tokens: builtins.int
+    @property
+    def sources(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___SourceForecast]: ...
+    @property
+    def loss_notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        rows: builtins.int = ...,
+        tokens: builtins.int = ...,
+        dropped_rows: builtins.int = ...,
+        skipped_steps: builtins.int = ...,
+        padding_tokens: builtins.int = ...,
+        unbucketed_padding_tokens: builtins.int | None = ...,
+        sources: collections.abc.Mapping[builtins.str, global___SourceForecast] | None = ...,
+        loss_tokens: builtins.int = ...,
+        loss_notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_unbucketed_padding_tokens", b"_unbucketed_padding_tokens", "unbucketed_padding_tokens", b"unbucketed_padding_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_unbucketed_padding_tokens", b"_unbucketed_padding_tokens", "dropped_rows", b"dropped_rows", "loss_notes", b"loss_notes", "loss_tokens", b"loss_tokens", "padding_tokens", b"padding_tokens", "rows", b"rows", "skipped_steps", b"skipped_steps", "sources", b"sources", "steps", b"steps", "tokens", b"tokens", "unbucketed_padding_tokens", b"unbucketed_padding_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_unbucketed_padding_tokens", b"_unbucketed_padding_tokens"]) -> typing.Literal["unbucketed_padding_tokens"] | None: ...
+
+global___ForecastRunResponse = ForecastRunResponse
+
+@typing.final
+class SourceForecast(google.protobuf.message.Message):
+    """What the run will read of one source."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    RUNS_OUT_AT_STEP_FIELD_NUMBER: builtins.int
+    REMAINDER_TOKENS_FIELD_NUMBER: builtins.int
+    LOSS_TOKENS_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    tokens: builtins.int
+    passes: builtins.float
+    runs_out_at_step: builtins.int
+    remainder_tokens: builtins.int
+    loss_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        tokens: builtins.int = ...,
+        passes: builtins.float = ...,
+        runs_out_at_step: builtins.int | None = ...,
+        remainder_tokens: builtins.int = ...,
+        loss_tokens: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_runs_out_at_step", b"_runs_out_at_step", "runs_out_at_step", b"runs_out_at_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_runs_out_at_step", b"_runs_out_at_step", "loss_tokens", b"loss_tokens", "passes", b"passes", "remainder_tokens", b"remainder_tokens", "rows", b"rows", "runs_out_at_step", b"runs_out_at_step", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_runs_out_at_step", b"_runs_out_at_step"]) -> typing.Literal["runs_out_at_step"] | None: ...
+
+global___SourceForecast = SourceForecast
 
 @typing.final
 class AmendPlanRequest(google.protobuf.message.Message):

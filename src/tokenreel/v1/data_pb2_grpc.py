@@ -90,6 +90,11 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.FromString,
                 _registered_method=True)
+        self.ForecastRun = channel.unary_unary(
+                '/tokenreel.v1.DataService/ForecastRun',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.ForecastRunRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.ForecastRunResponse.FromString,
+                _registered_method=True)
         self.AmendPlan = channel.unary_unary(
                 '/tokenreel.v1.DataService/AmendPlan',
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.AmendPlanRequest.SerializeToString,
@@ -188,6 +193,13 @@ class DataServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForecastRun(self, request, context):
+        """Says what a run will read, as `tokenreel plan` does. It is the feature "forecast".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AmendPlan(self, request, context):
         """Gives a plan that differs from a step on.
         """
@@ -266,6 +278,11 @@ def add_DataServiceServicer_to_server(servicer, server):
                     servicer.CountTargets,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.SerializeToString,
+            ),
+            'ForecastRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForecastRun,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.ForecastRunRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.ForecastRunResponse.SerializeToString,
             ),
             'AmendPlan': grpc.unary_unary_rpc_method_handler(
                     servicer.AmendPlan,
@@ -581,6 +598,33 @@ class DataService(object):
             '/tokenreel.v1.DataService/CountTargets',
             tokenreel_dot_v1_dot_data__pb2.CountTargetsRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.CountTargetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForecastRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/ForecastRun',
+            tokenreel_dot_v1_dot_data__pb2.ForecastRunRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.ForecastRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -110,6 +110,12 @@ class DataServiceStub:
     ]
     """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
 
+    ForecastRun: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ForecastRunRequest,
+        tokenreel.v1.data_pb2.ForecastRunResponse,
+    ]
+    """Says what a run will read, as `tokenreel plan` does. It is the feature "forecast"."""
+
     AmendPlan: grpc.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.AmendPlanRequest,
         tokenreel.v1.data_pb2.AmendPlanResponse,
@@ -196,6 +202,12 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.CountTargetsResponse,
     ]
     """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
+
+    ForecastRun: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ForecastRunRequest,
+        tokenreel.v1.data_pb2.ForecastRunResponse,
+    ]
+    """Says what a run will read, as `tokenreel plan` does. It is the feature "forecast"."""
 
     AmendPlan: grpc.aio.UnaryUnaryMultiCallable[
         tokenreel.v1.data_pb2.AmendPlanRequest,
@@ -305,6 +317,14 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenreel.v1.data_pb2.CountTargetsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.CountTargetsResponse]]:
         """Counts the targets of steps over all ranks. It is the feature "count_targets"."""
+
+    @abc.abstractmethod
+    def ForecastRun(
+        self,
+        request: tokenreel.v1.data_pb2.ForecastRunRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.ForecastRunResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ForecastRunResponse]]:
+        """Says what a run will read, as `tokenreel plan` does. It is the feature "forecast"."""
 
     @abc.abstractmethod
     def AmendPlan(

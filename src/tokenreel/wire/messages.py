@@ -28,6 +28,8 @@ from tokenreel.values import Value, convert, plain
 
 V = TypeVar("V", bound=Value)
 
+_BY_SOURCE = ("sources", "unfinished")  # of `Info`
+
 
 def fields_of(value: Any) -> Any:
     """A message's set fields as plain values. Unset ones then take the value's own defaults."""
@@ -124,18 +126,20 @@ def read_cursor(message: pb.Cursor) -> Cursor:
 
 
 def info_message(info: Info) -> pb.Info:
-    fields = plain(info)
-    fields["sources"] = {
-        name: pb.SourceInfo(splits={split: pb.SplitInfo(**size) for split, size in splits.items()})
-        for name, splits in fields["sources"].items()
-    }
+    """Release 0.1 knows no status "stopped", so that is sent as "building", with its error."""
+    fields = plain(info) | {"status": info.status.replace("stopped", "building")}
+    for key in _BY_SOURCE:
+        fields[key] = {name: {"splits": splits} for name, splits in fields[key].items()}
     return pb.Info(**fields)
 
 
 def read_info(message: pb.Info) -> Info:
     fields = fields_of(message)
-    sources = {name: source.get("splits", {}) for name, source in fields.get("sources", {}).items()}
-    return convert(fields | {"sources": sources}, Info, "the server's reply")
+    for key in _BY_SOURCE:
+        fields[key] = {name: one.get("splits", {}) for name, one in fields.get(key, {}).items()}
+    if message.status == "building" and message.error:
+        fields["status"] = "stopped"
+    return convert(fields, Info, "the server's reply")
 
 
 def integers(field: Any) -> Ints:

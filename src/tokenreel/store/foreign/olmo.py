@@ -5,6 +5,7 @@ open-instruct writes token_ids_part_0000.npy, with its loss mask in labels_mask_
 
 import csv
 import gzip
+import math
 import tokenize
 import zlib
 from pathlib import Path
@@ -57,15 +58,20 @@ def _with_header(path: Path, dtype: Dtype | None) -> TokenFile:
         try:
             first = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-            shape, _, stored = read_header(file)
+            shape, by_column, stored = read_header(file)
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise inconsistent(path, f"its NumPy header is damaged ({error})") from None
-        if len(shape) != 1 or stored.kind not in "ui" or stored.byteorder == ">":
+        if stored.kind not in "ui" or stored.byteorder == ">" or not shape:
             raise InputError(
-                f"{path} holds {stored} in the shape {shape}. Only one dimension of little-endian "
+                f"{path} holds {stored} in the shape {shape}. Only an array of little-endian "
                 "integers can be read in place."
             )
-        found = token_file(path, file.tell(), BY_WIDTH[stored.itemsize], dtype, shape[0])
+        if by_column and sum(length > 1 for length in shape) > 1:
+            raise InputError(
+                f"{path} is stored column by column, so a row's tokens are not together. Save it "
+                "again from numpy.ascontiguousarray."
+            )
+        found = token_file(path, file.tell(), BY_WIDTH[stored.itemsize], dtype, math.prod(shape))
     return found._replace(signed=stored.kind == "i")
 
 

@@ -1,21 +1,25 @@
 """Reads a token file once: cuts it into shards, hashes and checks each, and writes their ends."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenreel.arrays import Ints
-from tokenreel.errors import InputError, UsageError
+from tokenreel.errors import DataError, InputError, UsageError
 from tokenreel.store.checksums import BlockHasher
-from tokenreel.store.files import write_file
+from tokenreel.store.files import check_sha256, write_file
 from tokenreel.store.foreign.base import TokenFile
 from tokenreel.store.manifest import File, Outside, Shard
 from tokenreel.store.masks import pack_mask
@@ -25,6 +29,9 @@ from tokenreel.store.shard import DTYPES, END, KINDS, pinned_kinds, write_checks
 SHARD_TOKENS = 100_000_000  # about; a shard holds whole documents
 _BLOCK = 2**22
 _PLAUSIBLE_IDS = 2**24
+
+_Span = tuple[int, int]  # of tokens
+_Read = tuple[Shard, int, Counter[str]]  # with its largest id
 
 
 class Marks(NamedTuple):
@@ -50,7 +57,8 @@ def scan(file: TokenFile, marks: Marks, folder: Path, stem: str, threads: Execut
     tokens = np.asarray(np.memmap(file.path, DTYPES[file.dtype], "r", file.offset, file.tokens))
     _check_width(file, tokens[:_BLOCK])
     spans = itertools.pairwise(_edges(file, tokens, marks))
-    one = functools.partial(_shard, file, outside, tokens, marks, folder)
+    read = functools.partial(_shard, file, outside, tokens, marks, folder)
+    one = functools.partial(_remembered, read, folder, _identity(file, outside, marks))
     stems = (f"{stem}{number:04}" for number in itertools.count())
     shards, largest, counts, lines = [], 0, Counter[str](), 0
     for shard, top, some in threads.map(one, stems, spans):
@@ -65,6 +73,33 @@ def scan(file: TokenFile, marks: Marks, folder: Path, stem: str, threads: Execut
     if file.path.stat().st_mtime_ns != before.st_mtime_ns:
         raise InputError(f"{file.path} changed while it was read. Import it once it is complete.")
     return Scanned(shards, largest, counts)
+
+
+def _identity(file: TokenFile, outside: Outside, marks: Marks) -> str:
+    """A hash of all that its shards depend on."""
+    hashed = xxhash.xxh3_128(repr((str(file.path), outside, file.dtype, marks)).encode())
+    for array in (file.ends, file.mask):
+        hashed.update(b"none" if array is None else np.ascontiguousarray(array).data)
+    hashed.update(msgspec.json.encode(file.origins))
+    return hashed.hexdigest()
+
+
+def _remembered(
+    read: Callable[[str, _Span], _Read], folder: Path, identity: str, stem: str, span: _Span
+) -> _Read:
+    """An import that was stopped has left its finished shards in `folder`, each with a note."""
+    note = folder / f"{stem}-{identity}.json"
+    with contextlib.suppress(OSError, msgspec.DecodeError, DataError):
+        shard, largest, counts = msgspec.json.decode(
+            note.read_bytes(), type=tuple[Shard, int, dict[str, int]]
+        )
+        for file in shard.files.values():
+            if not file.outside:
+                check_sha256(folder, file)
+        return shard, largest, Counter(counts | {"resumed": 1})
+    shard, largest, found = read(stem, span)
+    note.write_bytes(msgspec.json.encode((shard, largest, dict(found))))
+    return shard, largest, found
 
 
 def _edges(file: TokenFile, tokens: NDArray[Any], marks: Marks) -> list[int]:
@@ -96,8 +131,8 @@ def _shard(
     marks: Marks,
     folder: Path,
     stem: str,
-    span: tuple[int, int],
-) -> tuple[Shard, int, Counter[str]]:
+    span: _Span,
+) -> _Read:
     (start, stop), hashed, largest, found = span, hashlib.sha256(), 0, [np.empty(0, np.int64)]
     hashers = {kind: BlockHasher() for kind in pinned_kinds(KINDS)}
     for at in range(start, stop, _BLOCK):
@@ -127,6 +162,7 @@ def _shard(
     place = replace(outside, offset=outside.offset + start * width)
     stored_ends = (ends - start).astype(END).tobytes()
     hashers["ends"].update(stored_ends)
+    folder.mkdir(exist_ok=True)
     files = {
         "tokens": File(f"{stem}-{sha256[:16]}.tokens", (stop - start) * width, sha256, place),
         "ends": write_file(folder, stem, "ends", stored_ends),

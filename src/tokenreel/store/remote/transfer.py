@@ -1,6 +1,6 @@
 """Copies a dataset between places: the missing files in parallel, and then the manifest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokenreel.errors import AccessError, DataError, MismatchError, NotFoundError
 from tokenreel.store.manifest import File, Manifest, Shard, Source
 from tokenreel.store.records import check_name_of, encode_check, encode_record, record_name
+from tokenreel.store.remote.bucket import Listed
 from tokenreel.store.remote.places import (
     Place,
     checked_blocks,
@@ -48,7 +49,6 @@ def copy_dataset(
         raise NotFoundError(f"{source} is not a dataset: it has no manifest. Check the path.")
     manifest = _self_contained(head.manifest)
     records = list_records(target)
-    stale = sorted(records)
     try:
         there = head_of(target)
     except DataError:
@@ -88,7 +88,24 @@ def copy_dataset(
         present[file.path] = file.size
 
     on_threads(copy, list(missing.values()), threads)
+    _publish(target, records, old, manifest)
+    if manifest.status == "complete":  # until then, a builder's workers may be adding files
+        _delete_unlisted(target, manifest, present, threads)
+    size = sum(file.size for file in missing.values())
+    return Copied(parent.files + len(missing), parent.size + size)
+
+
+def replace_manifest(place: Place, old: Manifest, new: Manifest) -> None:
+    """`new` is complete, and lists only files that are there. Run it again to carry on."""
+    _publish(place, list_records(place), old, new)
+    _delete_unlisted(place, new, place.list(), THREADS)
+
+
+def _publish(
+    target: Place, records: Mapping[str, Listed], old: Manifest | None, manifest: Manifest
+) -> None:
     record = encode_record(manifest)
+    stale = sorted(records)
     # A copy that was killed just after it wrote this record has left it with no check.
     unchecked = stale and stale[-1].endswith(".json") and records[stale[-1]].size == len(record)
     if old != manifest or unchecked:
@@ -99,11 +116,13 @@ def copy_dataset(
         target.write(check_name_of(record_name(number)), lambda: [check], len(check))
         for path in stale:  # oldest first, as readers expect
             target.delete(path)
-    if manifest.status == "complete":  # until then, a builder's workers may be adding files
-        listed = {file.path for file in manifest.files()}
-        on_threads(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
-    size = sum(file.size for file in missing.values())
-    return Copied(parent.files + len(missing), parent.size + size)
+
+
+def _delete_unlisted(
+    target: Place, manifest: Manifest, present: Iterable[str], threads: int
+) -> None:
+    listed = {file.path for file in manifest.files()}
+    on_threads(target.delete, [p for p in present if is_own(p) and p not in listed], threads)
 
 
 def _copy_parent(

@@ -23,32 +23,42 @@ from tokenreel.values import Value
 _ROWS_AT_ONCE = 65_536
 _MOST_ROWS_COUNTED = 2**22  # a few seconds
 _SAMPLED_PLACES = 256
+_MOST_ROWS_SERVED = 2**25  # that must be gone through; under a minute
+_MOST_POSITIONS_SERVED = 2**39  # so that its tokens fit in 64 bits
 
 
 class SourceForecast(Value, frozen=True):
     """What a run will read of one source."""
 
-    rows: int  # delivered
-    tokens: int  # delivered as inputs, without padding
-    passes: float  # rows delivered, over the rows of one pass
-    runs_out_at_step: int | None  # the step with its last row before it repeats or is exhausted
-    remainder_tokens: int  # at its end, too few for a row
-    loss_tokens: int  # the targets of those rows
+    rows: int = 0  # delivered
+    tokens: int = 0  # delivered as inputs, without padding
+    passes: float = 0.0  # rows delivered, over the rows of one pass
+    runs_out_at_step: int | None = None  # that of its last row before it repeats or is exhausted
+    remainder_tokens: int = 0  # at its end, too few for a row
+    loss_tokens: int = 0  # the targets of those rows
 
 
 class Forecast(Value, frozen=True):
     """What a run will read."""
 
-    steps: int
-    rows: int
-    tokens: int
-    dropped_rows: int  # skipped at the ends of epochs
-    skipped_steps: int
-    padding_tokens: int  # in rows; filler rows are not counted
-    unbucketed_padding_tokens: int | None  # what it would be without `bucket_steps`
-    sources: dict[str, SourceForecast]
-    loss_tokens: int
-    loss_notes: tuple[str, ...]  # why `loss_tokens` is not exact, if it is not
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0
+    dropped_rows: int = 0  # skipped at the ends of epochs
+    skipped_steps: int = 0
+    padding_tokens: int = 0  # in rows; filler rows are not counted
+    unbucketed_padding_tokens: int | None = None  # what it would be without `bucket_steps`
+    sources: dict[str, SourceForecast] = {}
+    loss_tokens: int = 0
+    loss_notes: tuple[str, ...] = ()  # why `loss_tokens` is not exact, if it is not
+
+
+class ForecastQuery(Value, frozen=True):
+    """The arguments of `forecast`, for a server."""
+
+    max_steps: int | None = None
+    world_size: int = 1
+    micro_batch_size: int | None = None
 
 
 class _Batching(NamedTuple):
@@ -85,9 +95,7 @@ def forecast(
     settings = bound.settings
     ordering = bound.ordering
     timeline = ordering.timeline
-    if max_steps is None:
-        max_steps = timeline.steps if timeline.end < MAX_POSITION else len(timeline.epoch_steps(0))
-    steps = range(min(max_steps, timeline.steps))
+    steps = _steps(bound, max_steps)
     skipped = len(steps) - sum(map(len, timeline.delivered(steps)))
     Share(0, world_size).check(timeline.batch_size(max(len(steps) - 1, 0)), micro_batch_size)
     batching = _Batching(world_size, micro_batch_size or MAX_BATCH_ROWS)
@@ -127,6 +135,30 @@ def forecast(
         loss_tokens=int(targets.sum()),
         loss_notes=tuple(notes),
     )
+
+
+def answer_forecast(bound: BoundPlan, query: ForecastQuery) -> Forecast:
+    """A server's threads are shared, so it goes through only so many rows."""
+    timeline = bound.ordering.timeline
+    if not bound.plan.growing:
+        steps = _steps(bound, query.max_steps)
+        if LAYOUTS[bound.settings.layout].full_rows:
+            rows = _dropped_rows(bound.ordering, steps)
+        else:
+            rows = timeline.rows(steps)
+        require(
+            rows <= _MOST_ROWS_SERVED and _reached(bound.ordering, steps) < _MOST_POSITIONS_SERVED,
+            "that run is too long for a server to forecast. Give fewer steps, or the dataset's "
+            "folder or URL in place of --server.",
+        )
+    return forecast(bound, query.max_steps, query.world_size, query.micro_batch_size)
+
+
+def _steps(bound: BoundPlan, max_steps: int | None) -> range:
+    timeline = bound.ordering.timeline
+    if max_steps is None:
+        max_steps = timeline.steps if timeline.end < MAX_POSITION else len(timeline.epoch_steps(0))
+    return range(min(max_steps, timeline.steps))
 
 
 def _selections(bound: BoundPlan, steps: range) -> Iterator[Selection]:

@@ -8,9 +8,10 @@ from tokenreel.stream.amend.apply import amend
 from tokenreel.stream.bound import BoundPlan
 from tokenreel.stream.inspect.digest import Digest, DigestQuery, digest_steps
 from tokenreel.stream.inspect.explain import Explanation, StepQuery, explain
+from tokenreel.stream.inspect.forecast import Forecast, ForecastQuery, answer_forecast
 from tokenreel.stream.inspect.locate import DocumentQuery, Locations, locate
 from tokenreel.stream.inspect.targets import Targets, TargetsQuery, count_targets
-from tokenreel.stream.plan.features import COUNT_TARGETS, LOCATE_MANY
+from tokenreel.stream.plan.features import COUNT_TARGETS, FORECAST, LOCATE_MANY
 from tokenreel.values import Value
 
 
@@ -43,6 +44,9 @@ QUESTIONS = {
             locate,
             has_text=True,
             needs=lambda query: {LOCATE_MANY} if query.wanted else set(),
+        ),
+        Question(
+            "ForecastRun", ForecastQuery, Forecast, answer_forecast, needs=lambda _: {FORECAST}
         ),
         Question("DigestSteps", DigestQuery, Digest, digest_steps),
         Question(

@@ -10,10 +10,11 @@ from tokenreel.values import plain
 _ADDED_SETTINGS = [name for name, setting in DECLARED.items() if setting.about.added]
 
 COUNT_TARGETS = "count_targets"  # a server answers CountTargets
+FORECAST = "forecast"  # it answers ForecastRun
 LOCATE_MANY = "locate_many"  # its LocateDocument takes `wanted`
 RAMPS = "ramps"  # a schedule or an amendment has a ramp, or an amendment has a schedule
 MASKS = "masks"  # a source has loss masks
-FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, LOCATE_MANY, MASKS, RAMPS])
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, FORECAST, LOCATE_MANY, MASKS, RAMPS])
 
 
 def needed_by(run: Settings | Plan) -> frozenset[str]:
