@@ -40,7 +40,8 @@ test-compose: .venv/installed  ## needs a Docker engine
 	$(BIN)/pytest -m compose
 
 chaos: .venv/installed  ## SEED= varies the faults
-	$(BIN)/pytest -s -m "(chaos or not chaos) and not s3" tests/test_chaos.py tests/test_damage.py
+	$(BIN)/pytest -s -m "(chaos or not chaos) and not s3" tests/test_chaos.py tests/test_damage.py \
+		tests/builder/test_faults.py::test_a_thousand_kills
 
 check: .venv/installed .venv-protoc/installed
 	$(BIN)/ruff check .

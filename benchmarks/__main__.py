@@ -12,6 +12,7 @@ from benchmarks import (
     chat,
     cold,
     curating,
+    driver,
     faults,
     formats,
     latency,
@@ -34,6 +35,7 @@ _OWN_CORPUS = Path("data/benchmark-corpus")
 _SECTIONS = {
     "building": building.bench_building,
     "formats": formats.bench_formats,
+    "driver": driver.bench_driver,
     "chat": chat.bench_chat,
     "row": reading.bench_row,
     "reading": reading.bench_reading,

@@ -15,11 +15,26 @@ from benchmarks.environments import python_of
 from benchmarks.measure import QUIET, Bench, compare
 from tokenreel.pool import usable_cores
 
+_REPEATS = 5
 _SAMPLE = 8  # the builders on the old tokenizers get one line in this many
 
 
 def bench_building(bench: Bench) -> None:
-    texts = texts_in(bench.corpus)
+    _bench_against_limit(bench, "Building", bench.corpus, bench.rounds)
+    repeated = [
+        bench.scratch / f"{n}-{file.name}" for n in range(_REPEATS) for file in bench.corpus
+    ]
+    for copy, file in zip(repeated, bench.corpus * _REPEATS, strict=True):
+        shutil.copyfile(file, copy)
+    _bench_against_limit(bench, f"Building {_REPEATS} copies", repeated, min(bench.rounds, 3))
+    for copy in repeated:
+        copy.unlink()
+    if bench.peers:
+        _bench_old_tokenizers(bench)
+
+
+def _bench_against_limit(bench: Bench, title: str, files: list[Path], rounds: int) -> None:
+    texts = texts_in(files)
     megabytes = megabytes_of(texts)
 
     def encode_only() -> float:
@@ -29,16 +44,11 @@ def bench_building(bench: Bench) -> None:
             compiled.encode_batch(texts[first : first + 2048], add_special_tokens=False)
         return megabytes / (time.perf_counter() - started)
 
-    contenders = {
-        "encode-only limit": encode_only,
-        "tokenreel": ours(bench, bench.corpus, megabytes),
-    }
+    contenders = {"encode-only limit": encode_only, "tokenreel": ours(bench, files, megabytes)}
     if bench.peers:
-        contenders["gigatoken"] = _peer(bench, "gigatoken", bench.corpus, megabytes)
-    compare("Building", "MB/s", contenders, bench.rounds, list(contenders)[2:])
+        contenders["gigatoken"] = _peer(bench, "gigatoken", files, megabytes)
+    compare(title, "MB/s", contenders, rounds, list(contenders)[2:])
     print(f"{megabytes:.0f} MB of text, with start-up and fsync")
-    if bench.peers:
-        _bench_old_tokenizers(bench)
 
 
 def _bench_old_tokenizers(bench: Bench) -> None:

@@ -66,7 +66,6 @@ class Recipe(Value, frozen=True, omit_defaults=True):
         self._check()
 
     def _check(self) -> None:
-        require(self.tokenizer or self.append, _NO_TOKENIZER)
         require(not (self.append and self.frozen), "a frozen recipe cannot `append`.")
         for name in self.sources:
             check_name(name, "source")
@@ -147,6 +146,7 @@ def make_recipe(fields: Mapping[str, Any], overrides: Mapping[str, Any], what: s
         merged.setdefault("tokenizer", "")  # the dataset's own
     merged |= {role: str(merged[role]) for role in ("eos", "bos") if type(merged.get(role)) is int}
     recipe = convert(merged, Recipe, what)
+    require(recipe.tokenizer or recipe.append, _NO_TOKENIZER)
     return _with_chat_options(recipe, chat, what) if chat else recipe
 
 

@@ -72,6 +72,11 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
+def t5():
+    return _on_the_hub("google-t5/t5-small")
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     return _on_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
 

@@ -133,9 +133,9 @@ class _FeedCheck:
 
     def _note_unlisted(self, readings: list[Reading]) -> None:
         name = readings[-1].input
-        if not readings[-1].last:
-            self.interrupted.append(f"reading stopped inside {name}, which must be listed too")
         if self._recipe.append:
+            if not readings[-1].last:
+                self.interrupted.append(f"reading stopped inside {name}, which must be listed too")
             return
         if older.is_passed_over_now(name):
             if any(reading.items for reading in readings):

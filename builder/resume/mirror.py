@@ -14,8 +14,6 @@ from tokenreel.store.manifest import File, Manifest
 from tokenreel.store.ranges.policy import FilePolicy
 from tokenreel.store.records import read_head
 from tokenreel.store.remote.bucket import HASTY, Bucket
-from tokenreel.store.remote.cache import Cache
-from tokenreel.store.remote.dataset import RemoteDataset
 from tokenreel.store.remote.places import Folder, Place, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
 from tokenreel.wording import listed
@@ -41,6 +39,9 @@ class Mirror:
         self._beating: threading.Thread | None = None
         self.policy = FilePolicy()
         if bucket:  # the driver opens the dataset for its counts, and reads no shard
+            from tokenreel.store.remote.cache import Cache
+            from tokenreel.store.remote.dataset import RemoteDataset  # slow to import
+
             self.policy = FilePolicy(elsewhere=RemoteDataset(bucket, Cache(root, 0)))
 
     def restore(self, differences: Callable[[Path, Manifest], list[str]]) -> None:

@@ -1,5 +1,6 @@
 """As much of the Hugging Face Hub as reading a dataset uses, on loopback."""
 
+import functools
 import hashlib
 import json
 import os
@@ -9,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 REPO, TOKEN = "org/corpus", "hf_test_token"
+UNAPPROVED = "hf_unapproved"  # a token whose owner has not accepted the terms
+CONVERTED = "refs/convert/parquet"
 
 
 class Hub(ThreadingHTTPServer):
@@ -41,12 +44,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        pattern = rf"(?:/api)?/datasets/{REPO}(?:/([\w-]+)/(\w+)/?(.*))?"
+        pattern = rf"(?:/api)?/datasets/{REPO}(?:/([\w-]+)/({CONVERTED}|\w+)/?(.*))?"
         match = re.fullmatch(pattern, unquote(url.path))
+        if self.headers.get("Authorization") == f"Bearer {UNAPPROVED}":
+            return self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
         if not match or self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         verb, revision, path = match[1] or "revision", match[2] or "main", match[3] or ""
-        commit = self.server.main if revision == "main" else revision
+        commit = self.server.main if revision in ("main", CONVERTED) else revision
         if commit not in self.server.commits:
             return self._send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = self.server.commits[commit]
@@ -70,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def _file(self, data, commit):
-        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit}
+        headers = {"ETag": f'"{_oid(data)}"', "X-Repo-Commit": commit}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted:
             return self._send(200, data, headers)
@@ -89,6 +94,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(data[: len(data) // 2] if cut else data)
 
 
+@functools.lru_cache(maxsize=64)
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
 def _entries(files):
     entries = {}
     for name, data in files.items():
@@ -96,6 +106,6 @@ def _entries(files):
         for depth in range(1, len(parts)):
             folder = "/".join(parts[:depth])
             entries[folder] = {"type": "directory", "path": folder, "oid": "0" * 40, "size": 0}
-        oid = hashlib.sha1(data).hexdigest()
+        oid = _oid(data)
         entries[name] = {"type": "file", "path": name, "oid": oid, "size": len(data)}
     return entries

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -201,3 +202,40 @@ def test_a_forced_builder_that_waited_does_not_rebuild_what_the_first_just_made(
         assert "takes over" in second.stderr.readline()
         first.send_signal(signal.SIGCONT)
         assert "is up to date" in second.communicate()[0]
+
+
+@pytest.mark.chaos
+@pytest.mark.timeout(3600)
+def test_a_thousand_kills(tmp_path):
+    """Each builder goes on from the last, through a build and an append, and dies at any change."""
+    rng = random.Random(int(os.environ.get("SEED", 0)))
+    write_jsonl(tmp_path / "plain.jsonl", make_texts(150, "a"))
+    for number in range(10):
+        data = gzip.compress(jsonl(make_texts(700, f"{number}")))
+        (tmp_path / f"{number}.jsonl.gz").write_bytes(data)
+    first = {"tokenizer": "bytes", "validation": 0.2, "unit_bytes": 256}
+    recipes = {
+        "first.yaml": first | {"sources": {"a": {"inputs": "plain.jsonl"}}},
+        "more.yaml": {"append": True, "sources": {"a": {"inputs": "*.gz"}}},
+    }
+    for name, recipe in recipes.items():
+        (tmp_path / name).write_text(json.dumps(recipe))
+        tokenreel.build(recipe=tmp_path / name, out=tmp_path / "clean")
+    out, kills, datasets = tmp_path / "out", 0, 0
+    while kills < 1000:
+        for name in recipes:
+            command = "build", "--recipe", tmp_path / name, "--out", out, "--workers", 1
+            while True:
+                with faulty(out, "kill", rng.randrange(1, 120), *command, **QUIET) as process:
+                    if process.wait() != -signal.SIGKILL:
+                        assert process.returncode == 0, process.stderr.read()
+                        break
+                kills += 1
+                if tokens_in(out):
+                    verify(out)
+        assert content(out) == content(tmp_path / "clean")
+        datasets += 1
+        shutil.rmtree(out)
+    print(
+        f"\n{kills:,} builders were killed, and all {datasets} datasets have a clean build's bytes"
+    )

@@ -90,7 +90,7 @@ def test_a_submitted_build_survives_a_restart(places, tmp_path, stop):
             wait_until(lambda: tokens_in(root / "out"))
             first.send_signal(stop)
             first.wait()
-            assert tokenreel.open_dataset(root / "out").info.status == "building"
+            assert tokenreel.open_dataset(root / "out").info.status == "stopped"
             shard = min((root / "out").glob("shards/*/*.tokens"))
             written = shard.stat().st_mtime_ns
             with Service("builder", root, "--allow", inputs, listen=first.address):

@@ -183,3 +183,95 @@ def test_fim_refuses_character_cuts_that_the_tokenizer_would_alter(tmp_path):
         ids_of(tmp_path, **options, fim=fim)
     [frame] = ids_of(tmp_path, **options, texts=["a b"], fim=fim | {"cut": "tokens"})
     assert sorted(frame) == [1, 2, 3, 4, 5]
+
+
+def added(number, content, special=False, normalized=False):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
+    return {"id": number, "content": content, "special": special, "normalized": normalized, **flags}
+
+
+def letter_tokenizer(folder, model, more=(), configs=None, **fields):
+    """As SentencePiece's are: its control tokens are pieces of its vocabulary too."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "<", "/", "s", ">"]
+    numbered = {piece: number for number, piece in enumerate(pieces)}
+    models = {
+        "Unigram": {"unk_id": 0, "vocab": [[p, -3.0 * (len(p) == 1)] for p in pieces]},
+        "BPE": {"vocab": numbered, "merges": []},
+        "merging": {"vocab": numbered | {"<s": 10}, "merges": [["<", "s"], ["<s", ">"]]},
+    }
+    return word_tokenizer(
+        folder,
+        configs=configs,
+        added_tokens=[
+            *(added(n, piece, special=True) for n, piece in enumerate(pieces[:3])),
+            *more,
+        ],
+        normalizer={"type": "Prepend", "prepend": "▁"},
+        pre_tokenizer=None,
+        post_processor=None,
+        model={"type": model.replace("merging", "BPE"), **models[model]},
+        **fields,
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [("Unigram", [3, 6, 8, 9, 4, 6, 7, 8, 9]), ("merging", [3, 10, 9, 4, 6, 7, 8, 9])],
+)
+def test_no_model_makes_a_special_id_from_text(tmp_path, model, expected):
+    folder = letter_tokenizer(tmp_path / "letters", model)
+    assert ids_of(tmp_path, folder, ["<s>a</s>"], eos="</s>") == [[*expected, 2]]
+    options = {"eos": "none", "parse_special_tokens": True, "force": True}
+    assert ids_of(tmp_path, folder, ["<s>a</s>"], **options) == [[1, 3, 4, 2]]
+
+
+def test_a_typed_special_is_an_unknown_word_and_t5_spells_it_out(tmp_path, t5):
+    words = word_tokenizer(tmp_path / "words")
+    assert ids_of(tmp_path, words, ["a </s> b"], eos="</s>") == [[3, 0, 4, 2]]
+    [ids] = ids_of(tmp_path, t5, ["now</s> <pad> <extra_id_0>"], force=True)
+    assert [number for number in ids if number < 2 or number >= 32_000] == [1]
+
+
+def test_added_tokens_that_are_normalized_or_only_in_the_config(tmp_path):
+    config = {"eos_token": "</s>", "added_tokens_decoder": {"11": added(11, "<tool>")}}
+    folder = letter_tokenizer(
+        tmp_path / "letters",
+        "BPE",
+        more=[added(10, "<sep>", normalized=True)],
+        configs={"tokenizer_config.json": config},
+    )
+    assert ids_of(tmp_path, folder, ["a<tool>", "<sep>"]) == [[3, 4, 11, 2], [10, 2]]
+    dataset = tokenreel.open_dataset(tmp_path / "out")
+    assert (dataset.info.vocab_size, dataset.decode([11])) == (12, "<tool>")
+
+
+def test_a_number_is_an_id_and_auto_takes_no_ordinary_token(tmp_path):
+    folder = word_tokenizer(tmp_path / "words", configs={"config.json": {"eos_token_id": 3}})
+    with pytest.raises(UsageError, match=r"gives 'a' \(id 3\) as EOS. That is an ordinary token"):
+        ids_of(tmp_path, folder)
+    assert ids_of(tmp_path, folder, eos="0", bos=1) == [[1, 3, 4, 5, 0]]
+    report = build(tmp_path / "a.jsonl", tmp_path / "out", tokenizer=folder, eos=0, bos="1")
+    assert report.cached
+    assert "BOS '<s>' (id 1), EOS '?' (id 0)" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "kind"),
+    [
+        ("tokenizer.model", b"IQ== 0\nIg== 1\nIw== 2\n", "a tiktoken vocabulary"),
+        ("spiece.model", b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\xff", "a SentencePiece model"),
+        ("vocab.json", b'{"!": 0, "model": 1}', "a vocab.json"),
+    ],
+)
+def test_other_files_of_a_tokenizer_are_named(tmp_path, name, data, kind):
+    (tmp_path / "t").mkdir()
+    (tmp_path / "t" / name).write_bytes(data)
+    for given in (tmp_path / "t", tmp_path / "t" / name):
+        with pytest.raises(tokenreel.TokenreelError, match=f"is {kind}.*save_pretrained"):
+            ids_of(tmp_path, given, eos="none")
+
+
+def test_a_folder_that_is_named_after_a_model_does_not_hide_it(tmp_path, gpt2, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / gpt2).mkdir(parents=True)
+    assert ids_of(tmp_path, gpt2, ["a"]) == [[64, 50256]]
