@@ -99,7 +99,8 @@ def test_a_failed_append_is_shown_apart_and_can_be_finished(tmp_path):
     assert texts_of(out) == OLD
     assert len(list(dataset.origins(allow_unfinished=True))) == 30 + extra > 80
     read, unfinished = run("info", out).stdout.split("What new runs read")[1].split("Unfinished")
-    assert (read.split()[9], unfinished.split()[15]) == ("30", str(extra))
+    counts = [part.partition("train")[2].split()[0] for part in (read, unfinished)]
+    assert counts == ["30", str(extra)]
     with pytest.raises(MismatchError, match="another append that is unfinished"):
         append(write_jsonl(tmp_path / "other.jsonl", ["x"]), out)
     append(tmp_path / "new.jsonl", out, on_error="skip")
@@ -112,7 +113,7 @@ def test_rollback_is_exact_in_the_store_too_and_safe_to_kill(tmp_path):
     settings = {"seq_len": 8, "global_batch_size": 2, "device": "numpy", "allow_unfinished": True}
     state = tokenreel.Loader(out, **settings).state_dict()
     shutil.copytree(out.parent, tmp_path / "failed")
-    for at in ("link:1", "rename:3", "link:2", "rename:60"):
+    for at in ("link:1", "rename:3", "link:2", "rename:40"):
         shutil.rmtree(out.parent)
         shutil.copytree(tmp_path / "failed", out.parent)
         with faulty(out.parent, "kill", at, "rollback", out, **QUIET) as process:
@@ -120,7 +121,7 @@ def test_rollback_is_exact_in_the_store_too_and_safe_to_kill(tmp_path):
         assert texts_of(verify(out).root) == texts_of(verify(store).root) == OLD
         said = "\n".join(rollback(str(out), None))
         assert content(out) == content(store) == content(tmp_path / "before")
-        assert ("will not resume" in said) == (at != "rename:60")
+        assert ("will not resume" in said) == (at != "rename:40")
     with pytest.raises(MismatchError, match="has changed"):
         tokenreel.Loader(out, state=state, device="numpy")
     assert build(tmp_path / "old.jsonl", out, unit_bytes=512, store=store).cached

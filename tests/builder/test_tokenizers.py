@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.support import (
     write_jsonl,
 )
 from tokenreel import MismatchError, NotFoundError, UsageError
+from tokenreel.builder.slow_library import slow_library
 
 TEXTS = [*make_texts(80), "before <|endoftext|> after", "emoji 😀\r\nand\ttabs  "]
 
@@ -173,7 +175,9 @@ def test_the_old_library_is_called_slow_once(tmp_path):
     said = run(
         *["build", "a.jsonl", "--tokenizer", "words", "--eos", "none", "--out", "out"], cwd=tmp_path
     ).stderr
-    assert said.count("more slowly than tokenizers 1.0") == tokenizers.__version__.startswith("0.")
+    figure = re.search(r"about \d+ times as long", (PROJECT / "docs/performance.md").read_text())[0]
+    assert said.count(figure) == tokenizers.__version__.startswith("0.")
+    assert f"'tokenreel[build] @ {PROJECT.as_uri()}'" in slow_library("")
 
 
 def test_fim_refuses_character_cuts_that_the_tokenizer_would_alter(tmp_path):
