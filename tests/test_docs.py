@@ -279,7 +279,8 @@ def test_the_commands_for_building_and_planning(tmp_path, gpt2):
     (tmp_path / "recipe.yaml").write_text(
         "{tokenizer: bytes, sources: {prose: {inputs: corpus}, code: {inputs: corpus}}}"
     )
-    local = commands("docs/building.md").partition("tokenreel builder")[0]
+    write_jsonl(tmp_path / "new/c.jsonl", ["new"])
+    local = commands("docs/building.md").partition("tokenreel info corpus --server")[0]
     said = shell(local + commands("docs/rows.md"), tmp_path)
     assert "came from recipe.yaml" in said
     assert "50,000 steps" in said

@@ -159,7 +159,8 @@ class _Library(abc.ABC):
     @functools.cached_property
     def _added_ids(self) -> dict[str, int]:
         """The library may renumber added tokens, so ask it."""
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = getattr(self._tokenizer, "added_tokens", None)  # its name since 1.0
+        added = self._tokenizer.get_added_tokens_decoder() if added is None else added
         return {token.content: number for number, token in added.items()}
 
     @functools.cached_property
