@@ -63,7 +63,9 @@ services:
 
   data-0:
     <<: *server
-    ports: ["${TOKENREEL_BIND:-127.0.0.1}:${TOKENREEL_PORT_0:-50051}:50051"]
+    ports:
+      - ${TOKENREEL_BIND:-127.0.0.1}:${TOKENREEL_PORT_0:-50051}:50051
+      - 127.0.0.1:${TOKENREEL_PAGE_PORT:-9090}:9090
 
   data-1:
     <<: *server

@@ -21,7 +21,7 @@ _REMARKS = {
     "extra_chunks": "more documents came from cutting long ones into chunks",
     "fim": "documents were rearranged for fill-in-the-middle",
     "surrogates": "records had lone surrogates, now U+FFFD",
-    "doubtful": "may not have been read as their files meant, as was warned when they were read",
+    "doubtful": "with a warning, in the log of the build that read them",
     "truncated": "were truncated to max_tokens",
     "typed_names": "with a special token's name typed in a message, where it stays text",
     "reasoning_dropped": "whose last answer has reasoning that the template leaves out",

@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 from prometheus_client.core import Metric
 
 from tokenreel.dataserver.health import Health
+from tokenreel.dataserver.live import Live, run_metrics
 from tokenreel.dataserver.plans import Plans, Received, StreamRequest
 from tokenreel.dataserver.readable import answer, get_batch, start_of
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
+from tokenreel.dataserver.runs import Runs
 from tokenreel.dataserver.sending import Resources, Sender
 from tokenreel.dataserver.streams import Streams
 from tokenreel.dataserver.work import Work
@@ -34,7 +36,7 @@ from tokenreel.v1.data_pb2_grpc import add_DataServiceServicer_to_server
 from tokenreel.values import check_name
 from tokenreel.wire import messages, metrics
 from tokenreel.wire.guard import Call
-from tokenreel.wire.http import Pages, Reply
+from tokenreel.wire.http import PageRequest, Pages, Reply
 from tokenreel.wire.logs import event
 from tokenreel.wire.serving import SetHealth
 from tokenreel.wire.worker_stats import WorkerStats
@@ -58,6 +60,7 @@ class DataService:
         self._root = root
         self._workers = workers
         self._streams = Streams(max_streams)
+        self._runs = Runs()
         self._catalog = Catalog(root.locate, root.policy)
         self._plans = Plans(self._catalog)
         self._work = Work(root.reading_threads)
@@ -78,26 +81,21 @@ class DataService:
             others = []
             if self._workers.shared:
                 own = {"metrics": metrics.samples(), "stuck": bool(health.stuck)}
-                self._workers.post(self._streams.described() | own)
+                self._workers.post(self._own_post() | own)
                 others = await asyncio.to_thread(self._workers.others)
             await health.look(any(post["stuck"] for post in others))
             if beat % 20 == 0 and not health.stuck:
                 sweeper.submit(self._catalog.forget_deleted)
             await asyncio.sleep(0.5)
 
-    def page(self, path: str, query: dict[str, str]) -> Reply:
-        return self._pages(path, query)
+    def page(self, request: PageRequest) -> Reply:
+        return self._pages(request)
 
     @functools.cached_property
     def _pages(self) -> Pages:
         from tokenreel.dataserver.web import pages
 
-        def live() -> tuple[list[pb.Stream], dict[str, bytes]]:
-            if not self._loop:
-                return [], {}
-            return asyncio.run_coroutine_threadsafe(self._live(), self._loop).result()
-
-        return pages.Pages(self._root, self._plans, live)
+        return pages.Pages(self._root, self._plans, self._live_from_thread)
 
     def metrics(self) -> Iterable[Metric]:
         yield from metrics.added_up(post["metrics"] for post in self._workers.others())
@@ -108,6 +106,7 @@ class DataService:
         )
         text = "Tokens committed, by the status of the dataset's build."
         yield metrics.gauge("tokenreel_dataset_tokens", text, ["dataset", "status"], rows)
+        yield from run_metrics(self._live_from_thread().runs(self._plans))
 
     async def _sizes(self) -> list[tuple[str, str, int]]:
         """The status and tokens of each dataset that can be opened without delay."""
@@ -231,13 +230,27 @@ class DataService:
     async def ListStreams(
         self, request: pb.ListStreamsRequest, call: Call
     ) -> pb.ListStreamsResponse:
-        return pb.ListStreamsResponse(streams=(await self._live())[0])
+        return pb.ListStreamsResponse(streams=(await self._live()).streams())
 
-    async def _live(self) -> tuple[list[pb.Stream], dict[str, bytes]]:
-        """The streams of all workers, and the plan of each run."""
-        posts = [self._streams.described(), *await asyncio.to_thread(self._workers.others)]
-        streams = [pb.Stream.FromString(stream) for post in posts for stream in post["streams"]]
-        return streams, {run: plan for post in posts for run, plan in post["plans"].items()}
+    async def ReportProgress(
+        self, request: pb.ReportProgressRequest, call: Call
+    ) -> pb.ReportProgressResponse:
+        return pb.ReportProgressResponse(send_plan=self._runs.note(request, call.peer()))
+
+    async def ListRuns(self, request: pb.ListRunsRequest, call: Call) -> pb.ListRunsResponse:
+        live = await self._live()
+        return pb.ListRunsResponse(runs=await asyncio.to_thread(live.runs, self._plans))
+
+    def _own_post(self) -> dict[str, Any]:
+        return self._streams.described() | {"runs": self._runs.described()}
+
+    async def _live(self) -> Live:
+        return Live([self._own_post(), *await asyncio.to_thread(self._workers.others)])
+
+    def _live_from_thread(self) -> Live:
+        if not self._loop:
+            return Live([])
+        return asyncio.run_coroutine_threadsafe(self._live(), self._loop).result()
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """Hands batches and steps to the training loop, and moves the position as it does."""
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -13,6 +14,7 @@ from tokenreel.trainer.position import Position, Visit
 from tokenreel.trainer.prefetch import Prefetcher
 from tokenreel.trainer.ranks.agreement import Agreement
 from tokenreel.trainer.ranks.find import Ranks
+from tokenreel.trainer.reporting import Reporter
 from tokenreel.trainer.step import Step, TargetCounter
 from tokenreel.trainer.summary import log_summary
 
@@ -29,7 +31,10 @@ class Delivery:
         self.agreement = agreement
         self.make: Callable[[Batches, int, int], Batch] = Batches.make
         self.trainer_steps: int | None = None  # the run's length, where a framework decides it
-        self.close = weakref.finalize(self, prefetcher.close)
+        self._open = contextlib.ExitStack()
+        self._open.callback(prefetcher.close)
+        self._reporting = False
+        self.close = weakref.finalize(self, self._open.close)
 
     def batches(self, one_epoch: bool) -> Iterator[Batch]:
         self._check()
@@ -75,11 +80,14 @@ class Delivery:
         position = self.position
         self.agreement.begin(position, self.prefetcher.pace.batch_rows(position.global_batch_size))
         share = self.ranks.share
+        backend = self.prefetcher.backend
+        max_steps = self.trainer_steps if position.max_steps is None else position.max_steps
         if share.rank == 0:
-            dataset = self.prefetcher.backend.dataset
             ordering = self.latest_ordering()
-            max_steps = self.trainer_steps if position.max_steps is None else position.max_steps
-            log_summary(dataset, ordering, position, share.world_size, max_steps)
+            log_summary(backend.dataset, ordering, position, share.world_size, max_steps)
+        if (send := getattr(backend, "report", None)) and not self._reporting:  # a server's
+            self._reporting = True
+            self._open.callback(Reporter(send, position, self.prefetcher, max_steps).close)
 
     def _blocks(self, one_epoch: bool) -> Iterator[Batches]:
         """The block that has the position's step, again and again, until the loop is to end."""

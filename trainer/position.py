@@ -29,6 +29,7 @@ class Position:
 
     def __init__(self, plan: Plan, max_steps: int | None) -> None:
         self.max_steps = max_steps
+        self.steps_ended = 0  # by this loader, wherever they were
         self.moves = 0  # so that a loop under way notices a seek
         self.adopt(plan)
         self.move(0)
@@ -106,6 +107,7 @@ class Position:
     def end_step(self, following: Cursor | None = None) -> None:
         """Go on to the next step. Its cursor is worked out, unless it is given."""
         timeline = self.ordering.timeline
+        self.steps_ended += 1
         self.step = timeline.unskipped(self.step + 1)
         self.cursor = following or timeline.cursor(self.cursor.seed, self.step)
         self.under_way = False

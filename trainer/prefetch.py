@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 from tokenreel.errors import UsageError
 from tokenreel.order.timeline import Cursor
@@ -32,6 +33,17 @@ class Prefetcher:
         self._reading: Reading | None = None
         self._current: Ready | None = None
         self._next: Cursor | None = None  # where `_reading` goes on
+        self._waits: tuple[float, float | None] = 0, None  # their sum, and when this one began
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
+
+    @property
+    def waited(self) -> float:
+        """The seconds that the loop has waited for batches. Any thread may ask."""
+        ended, began = self._waits
+        return ended if began is None else ended + time.monotonic() - began
 
     @property
     def backend(self) -> Backend:
@@ -48,7 +60,11 @@ class Prefetcher:
         """Those of the block that has the position's step, or None if the run ends there."""
         self.check()
         if not self._current or position.step not in self._current.steps:
-            self._current = self._take(position)
+            self._waits = self.waited, time.monotonic()
+            try:
+                self._current = self._take(position)
+            finally:
+                self._waits = self.waited, None
             if self._current and self._current.batches.pins:
                 position.learn(self._current.batches.pins)
         return self._current.batches if self._current else None

@@ -4,7 +4,7 @@ import functools
 import importlib
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenreel.builder.access import Access
 from tokenreel.builder.encode.template_files import find_template
@@ -18,7 +18,7 @@ from tokenreel.builder.encode.tokenizer_files import (
 )
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.source_recipe import SourceRecipe
-from tokenreel.errors import UsageError
+from tokenreel.errors import UsageError, require
 from tokenreel.store.files import read_checked
 from tokenreel.store.manifest import Manifest, Masking, TokenizerInfo
 from tokenreel.store.tokenizer import load_tokenizer
@@ -59,7 +59,13 @@ def stored_vocabulary(
     """A dataset's own, with its chat templates. Only a new source's template needs the files."""
     info = manifest.tokenizer
     assert info.file
-    vocabulary = Vocabulary(info.name, read_checked(root, info.file), info.eos_id, info.bos_id)
+    given = {"eos": token_or_id(recipe.eos), "bos": token_or_id(recipe.bos)}
+    automatic = tuple(role for role, token in given.items() if token == "auto")
+    stored = Vocabulary(
+        info.name, read_checked(root, info.file), info.eos_id, info.bos_id, automatic
+    )
+    numbered: dict[str, Any] = {role: n for role, n in given.items() if isinstance(n, int)}
+    vocabulary = stored._replace(**numbered, in_0_1=stored)
     files = functools.cache(lambda: files_of(info.name, base, access))
     return _for_sources(vocabulary, recipe, lambda f: files()(f), manifest.masked, base, access)
 
@@ -128,7 +134,9 @@ def describe(vocabulary: Vocabulary) -> TokenizerInfo:
 
     def look_up(token: str | int | None, role: str) -> int | None:
         if isinstance(token, int):
-            token = next((text for text, number in ids.items() if number == token), f"id {token}")
+            named = [text for text, number in ids.items() if number == token]
+            require(named, f"the tokenizer {vocabulary.name} has no id {token} to use as {role}.")
+            token = named[0]
         if token is None:
             return None
         if token not in ids:

@@ -25,7 +25,6 @@ from tokenreel.wording import listed
 
 _SPREAD = re.compile(rb"\s*(\[\s*([\"{\]]|null|$)|\{[ \t\r]*\n\s*\"(?:[^\"\\\n]|\\.)*\"\s*:)")
 _SPACE = re.compile(r"[ \t\r\n]*")
-_IF_WRAPPED = ". If it holds the records, name their key with --records-key"
 _decode = msgspec.json.Decoder().decode
 _lenient = json.JSONDecoder(strict=False)  # NaN, lone surrogates, and raw tabs in strings
 
@@ -38,7 +37,7 @@ def parse_lines(lines: Iterable[tuple[int, Line]], source: SourceRecipe) -> Iter
     record = record_reader(source)
     for number, line in lines:
         if not isinstance(line, bytes):
-            yield bare(number, line or Broken(TOO_LARGE.reason + _IF_WRAPPED * (number == 1)))
+            yield bare(number, line or Broken(TOO_LARGE.reason + _if_wrapped(number)))
             continue
         try:
             value = _decode(line)
@@ -73,7 +72,7 @@ def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Reco
     """Records are numbered by row. Nothing after a syntax error can be trusted."""
     record, scanner, number = record_reader(source), _Scanner(text), 0
     try:
-        for value in _values(scanner, source.records_key):
+        for value in _values(scanner, source):
             number += 1
             yield record(number, value)
     except LookupError as error:
@@ -81,17 +80,21 @@ def parse_spread(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Reco
     except UnicodeDecodeError:
         yield bare(number + 1, NOT_UTF8._replace(fatal=True))
     except OverflowError:
-        reason = f"{TOO_LARGE.reason}, or is not valid JSON{_IF_WRAPPED * (not number)}"
+        reason = f"{TOO_LARGE.reason}, or is not valid JSON{_if_wrapped(number + 1)}"
         yield bare(number + 1, Broken(reason, fatal=True))
     except (ValueError, RecursionError) as error:
         reason = f"the file is cut, or is not valid JSON at line {scanner.line} ({_said(error)})"
         yield bare(number + 1, Broken(reason, fatal=True))
 
 
-def _values(scanner: "_Scanner", records_key: str | None) -> Iterator[Any]:
-    if records_key:
+def _if_wrapped(number: int) -> str:
+    return ". If it holds the records, name their key with --records-key" if number == 1 else ""
+
+
+def _values(scanner: "_Scanner", source: SourceRecipe) -> Iterator[Any]:
+    if source.records_key:
         while scanner.peek():
-            yield from _inside(scanner, records_key.removeprefix("."))
+            yield from _inside(scanner, source.records_key.removeprefix("."), source.text_key)
     elif scanner.peek() == "[":
         yield from (scanner.value() for _ in scanner.members())
         if scanner.peek():
@@ -101,7 +104,7 @@ def _values(scanner: "_Scanner", records_key: str | None) -> Iterator[Any]:
             yield scanner.value()
 
 
-def _inside(scanner: "_Scanner", path: str) -> Iterator[Any]:
+def _inside(scanner: "_Scanner", path: str, text_key: str) -> Iterator[Any]:
     """The values of the list or object at a dotted path in the next value."""
     if scanner.peek() not in (("{",) if path else ("{", "[")):
         scanner.value()
@@ -109,13 +112,18 @@ def _inside(scanner: "_Scanner", path: str) -> Iterator[Any]:
     keys: list[str] = []
     found = not path
     for key in scanner.members():
+        if not path and key == text_key:
+            raise LookupError(
+                f"what --records-key names has the key {key!r}, so it is one record, or a table's "
+                f"columns. Add .{key} to it, and for one record, give that as --text-key instead"
+            )
         if not path:
             yield scanner.value()
         elif f"{path}.".startswith(f"{key}."):
             found = True
-            yield from _inside(scanner, path[len(key) + 1 :])
+            yield from _inside(scanner, path[len(key) + 1 :], text_key)
         else:
-            keys += [repr(key)] * (len(keys) < 20)
+            keys = [*keys, repr(key)][:20]
             scanner.skip()
     if not found:
         raise LookupError(f"there is no key {path!r} (found: {listed(keys)}); set --records-key")
@@ -171,7 +179,10 @@ class _Scanner:
 
     def skip(self) -> None:
         """Pass a value, which may be far larger than a record."""
-        for _ in self.members() if self.peek() in ("[", "{") else [""]:
+        if self.peek() not in ("[", "{"):
+            self.value()
+            return
+        for _ in self.members():
             self.value()
 
     def _key(self) -> str:

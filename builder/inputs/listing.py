@@ -78,8 +78,14 @@ class Listing:
             for name, source in recipe.sources.items()
         }
         self._check_apart()
-        for feeds in self.inputs.values():
+        for name, feeds in self.inputs.items():
             self._warn_of_held_out(feeds["train"])
+            formats = {input.format for inputs in feeds.values() for input in inputs}
+            for key, format in (("separator", "text"), ("records_key", "json")):
+                if getattr(recipe.sources[name], key) and format not in formats:
+                    self.warnings.append(
+                        f"`{key}` is for {format} files, and source {name} has none."
+                    )
 
     def notes(self) -> Iterator[str]:
         for reason, names in self.passed_over.items():

@@ -102,6 +102,9 @@ def _lacking(source: SourceRecipe, key: str, record: dict[str, Any]) -> Broken:
             elif isinstance(item, dict) and not path:
                 yield from lists(item, f"{name}.")
 
+    if record.keys() == {"columns", "index", "data"}:
+        advice = '; pandas wrote it with orient="split", so save it with orient="records"'
+        return no_such_key(source, key, _keys(record), other=advice)
     by_number = all(map(str.isdecimal, record)) and are_records(record.values())
     holder = "." if by_number else next(lists(record, ""), "")
     other = holder and f", or in a JSON file, read the records inside with --records-key {holder}"

@@ -23,6 +23,8 @@ from tokenreel.builder.source_recipe import SourceRecipe
 
 _BINARY = Broken("it holds NUL bytes, so it is binary, or UTF-16 that needs --encoding")
 _CR_ALONE = Broken("its lines end in CR alone; convert them to LF", fatal=True)
+# <|endoftext|> or <|end_of_text|> anywhere, or </s> on a line of its own. With one first character,
+# it is searched for many times faster.
 _USUAL_SEPARATOR = re.compile(rb"<(?:\|end_?of_?text\||(?<![^\n]<)/s(?=>\r?$))>", re.MULTILINE)
 _BLOCK = 2**20
 
@@ -70,12 +72,18 @@ def parse_paragraphs(text: io.BufferedReader, source: SourceRecipe) -> Iterator[
 def parse_separated(text: io.BufferedReader, source: SourceRecipe) -> Iterator[Record]:
     """The line ends next to a separator belong to neither document."""
     assert source.separator
-    for number, data in _between(text, source.separator.encode()):
+    stretches = _between(text, source.separator.encode())
+    first = list(itertools.islice(stretches, 2))
+    for number, data in itertools.chain(first, stretches):
         if data is None:
             yield bare(number, TOO_LARGE)
         elif document := data.lstrip(b"\r\n"):
             number += data.count(b"\n", 0, len(data) - len(document))
-            yield _record(number, document.rstrip(b"\r\n"), source)
+            record = _record(number, document.rstrip(b"\r\n"), source)
+            if len(first) == 1 and isinstance(record[1], str):
+                doubt = f"the file does not have the separator {source.separator!r}"
+                record = bare(number, Doubtful.of(record[1], f"{doubt}, so it is one document"))
+            yield record
 
 
 def _between(text: io.BufferedReader, separator: bytes) -> Iterator[tuple[int, bytes | None]]:
@@ -121,7 +129,9 @@ def _record(number: int, data: bytes, source: SourceRecipe) -> Record:
     if b"<" in data and not source.parse_special_tokens and (name := _USUAL_SEPARATOR.search(data)):
         doubt = (
             f"{name[0].decode()} is spelled out, and stays text. If it stands between documents, "
-            f"build again with --separator '{name[0].decode()}'"
+            f"build again with --separator '{name[0].decode()}' and no --document"
         )
         text = Doubtful.of(text, doubt)
+    elif number == 1 and source.document != "file" and "\r" in text and "\n" not in text:
+        text = Doubtful.of(text, "a CR alone does not end a line. If it should, convert it to LF")
     return bare(number, text)

@@ -29,7 +29,8 @@ def with_recorded(root: Path, given: Recipe, manifest: Manifest | None) -> Recip
     if manifest.status != "complete" and manifest.builds[-1].recipe != recipe.canonical():
         raise MismatchError(
             f"{root} has another append that is unfinished. Finish it with the command that "
-            f"`tokenreel info` shows, or abandon it with `tokenreel rollback {root}`."
+            f"`tokenreel info` shows, or abandon it with `tokenreel rollback`, giving that any "
+            "--store too."
         )
     return recipe
 

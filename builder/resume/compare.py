@@ -1,6 +1,7 @@
 """Compares a recipe with an existing dataset: what may stay, and what is left to do."""
 
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Blank, Broken, Input, bare
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.resume import older
-from tokenreel.builder.resume.copies import without_copies
+from tokenreel.builder.resume.copies import Originals
 from tokenreel.builder.resume.receipts import (
     Reading,
     Remaining,
@@ -20,6 +21,7 @@ from tokenreel.builder.resume.receipts import (
     known_inputs,
     reads_the_same,
 )
+from tokenreel.builder.resume.rollback import finished_receipts
 from tokenreel.builder.schedule.units import Resume
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError
@@ -37,7 +39,6 @@ class Comparison(NamedTuple):
     sources: dict[str, Source]  # as they stand, for each source of the recipe
     work: dict[str, dict[Split, Remaining]]  # only feeds that have something to read
     differences: list[str]
-    unlisted: list[str]  # those differences that `append` would allow
     misread: list[str]  # what release 0.1 got wrong in it
     warnings: list[str]
 
@@ -67,7 +68,7 @@ def compare(
     """A source that has written no document yet is free to change in any way."""
     kept = {name: s for name, s in manifest.sources.items() if s.splits} if manifest else {}
     sources = {name: kept.get(name, Source()) for name in recipe.sources}
-    found = Comparison(sources, {}, [], [], [], [])
+    found = Comparison(sources, {}, [], [], [])
     if manifest and (differences := _differences(manifest, recipe, vocabulary, list(kept))):
         former = vocabulary.in_0_1 if older.made_by_0_1(manifest.builds[0]) else None
         if not former or _differences(manifest, recipe, former, list(kept)):
@@ -75,26 +76,47 @@ def compare(
         found.misread.append(older.tokenizer_fault(vocabulary))
 
     budgets = recipe.budgets()
-    half_done = manifest is not None and older.began_by_0_1(manifest)
     for name, feeds in listing.inputs.items():
         source = sources[name]
-        read = {feed: list(by_input(root, files)) for feed, files in source.receipts.items()}
-        trained = sum(shard.tokens for shard in source.splits.get("train", ()))
-        met = trained >= budgets.get(name, {}).get("train", math.inf)
-        for feed in {**feeds, **read}:
-            check = _FeedCheck(recipe, recipe.sources[name], reread, half_done, found)
-            left = check.remaining(read.get(feed, []), feeds.get(feed, []))
-            if recipe.append:
-                left = without_copies(left, read, recipe.sources[name], recipe.seed, found.warnings)
-            if left.inputs and not (feed == "train" and met):
-                found.work.setdefault(name, {})[feed] = left
+        met = _trained(source) >= budgets.get(name, {}).get("train", math.inf)
+        originals = None
+        if manifest and recipe.append:
+            read = (one for own in finished_receipts(manifest, name) for one in by_input(root, own))
+            originals = Originals(read, recipe.sources[name], recipe.seed)
+        for feed in {**feeds, **source.receipts}:
+            check = _FeedCheck(recipe, recipe.sources[name], reread, manifest, found)
+            readings = by_input(root, source.receipts.get(feed, ()))
+            left = check.remaining(readings, feeds.get(feed, []), originals)
+            if feed != "train" or not met:
                 found.differences.extend(check.interrupted)
+                if left.inputs:
+                    found.work.setdefault(name, {})[feed] = left
             elif left.inputs and recipe.append:
                 found.warnings.append(
                     f"source {name} has met its budget, so {left.inputs[0].name} is not all read. "
                     "Raise the budget with --tokens."
                 )
+    if manifest and recipe.append:
+        found.warnings.extend(_left_unread(manifest, budgets))
     return found
+
+
+def _trained(source: Source) -> int:
+    return sum(shard.tokens for shard in source.splits.get("train", ()))
+
+
+def _left_unread(manifest: Manifest, budgets: dict[str, dict[Split, int]]) -> Iterator[str]:
+    """For each source that a budget stopped, and that now has a higher one."""
+    finished = manifest.finished_build
+    assert finished
+    for name, ends in finished.ends.items():
+        was = finished.budgets.get(name, {}).get("train", math.inf)
+        now = budgets.get(name, {}).get("train", math.inf)
+        if "train" in ends and was <= ends["train"].tokens < now:
+            yield (
+                f"a budget stopped source {name} before, and --append reads only what it is given. "
+                "To read the inputs that were not reached, list them too."
+            )
 
 
 class _FeedCheck:
@@ -105,17 +127,19 @@ class _FeedCheck:
         recipe: Recipe,
         source: SourceRecipe,
         reread: Reread,
-        began_by_0_1: bool,
+        manifest: Manifest | None,
         found: Comparison,
     ) -> None:
         self.interrupted: list[str] = []  # why no other input can be read
         self._recipe = recipe
         self._source = source
         self._reread = reread
-        self._began_by_0_1 = began_by_0_1
+        self._manifest = manifest
         self._found = found
 
-    def remaining(self, read: list[list[Reading]], inputs: list[Input]) -> Remaining:
+    def remaining(
+        self, read: Iterable[list[Reading]], inputs: list[Input], originals: Originals | None
+    ) -> Remaining:
         known = known_inputs(inputs)
         unread = {input.name: input for input in inputs}
         started, resume = [], Resume()
@@ -128,6 +152,10 @@ class _FeedCheck:
             self._check_unchanged(input, readings)
             if not latest.last:
                 started, resume = [input], _resume(input, readings)
+        for input in list(unread.values()):
+            if originals and (original := originals.of(input)):
+                self._found.warnings.append(f"{input.name} is left out: it was read as {original}.")
+                del unread[input.name]
         size = sum(input.size for input in inputs)
         return Remaining(started + list(unread.values()), resume, size)
 
@@ -141,19 +169,26 @@ class _FeedCheck:
             if any(reading.items for reading in readings):
                 self._found.misread.append(f"it read {name}, which is not data")
             return
-        self._found.unlisted.append(f"the input {name} was read, and is no longer listed")
-        self._found.differences.append(self._found.unlisted[-1])
+        self._found.differences.append(f"the input {name} was read, and is no longer listed")
 
     def _check_unchanged(self, input: Input, readings: list[Reading]) -> None:
+        assert self._manifest
         touched = any((r.size, r.stamp) != (input.size, input.stamp) for r in readings)
-        suspect = self._began_by_0_1 and older.reader_was_corrected(input, self._source)
-        again = self._reread == "all" or (self._reread == "touched" and (touched or suspect))
-        if not again or reads_the_same(input, readings, self._source, self._recipe.seed):
+        by_0_1 = older.made_by_0_1(self._manifest.builds[-1])
+        suspect = by_0_1 and older.reader_was_corrected(input, self._source)
+        to_finish = self._manifest.status != "complete" or not readings[-1].last
+        doubted = touched or (suspect and to_finish)
+        if self._reread == "none" or not (doubted or self._reread == "all"):
+            return
+        if reads_the_same(input, readings, self._source, self._recipe.seed):
             return
         if suspect and not touched:
             self._found.misread.append(f"it took other documents from {input.name} than it has")
-        else:
-            self._found.differences.append(f"the input {input.name} has changed since it was read")
+            return
+        other = ", or release 0.1 misread it" if suspect else ""
+        self._found.differences.append(
+            f"the input {input.name} has changed since it was read{other}"
+        )
 
 
 def _resume(input: Input, readings: list[Reading]) -> Resume:
@@ -194,9 +229,10 @@ def _differences(
         was, now = met.total(split) if met else 1, recipe.total(split)
         if (now or math.inf) < (was or math.inf):
             pairs.append((f"the {split} token budget, which can only rise,", was, now))
+    dropped = []
     for name in kept:
         if name not in recipe.sources:
-            pairs.append((f"source {name}", "listed", None))
+            dropped.append(f"source {name} is no longer listed")
             continue
         templates = (
             masks.get(name, Masking()).chat_template
@@ -213,7 +249,7 @@ def _differences(
             for key in SourceRecipe.__struct_fields__
             if key not in _MAY_CHANGE
         ]
-    return [
+    return dropped + [
         f"{what} was {_shown(was)} and is {_shown(now)}" for what, was, now in pairs if was != now
     ]
 

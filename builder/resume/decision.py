@@ -61,8 +61,10 @@ class Surveyor:
 
     def survey(self, root: Path, old: Manifest | None, reread: Reread = "touched") -> Survey:
         recipe = to_list = self._given
-        vocabulary = self._vocabulary
-        if not vocabulary:
+        if not recipe.append:
+            assert self._vocabulary
+            vocabulary = self._vocabulary
+        else:
             recipe = append.with_recorded(root, self._given, old)
             assert old
             to_list = append.only_new(root, self._given, recipe, old)
@@ -89,7 +91,7 @@ def _agree(pinned: dict[str, str], listed: dict[str, str]) -> bool:
 def decide(root: Path, survey: Survey) -> Action:
     old, recipe, _, listing, comparison = survey
     if comparison.differences:
-        raise _built_otherwise(root, comparison)
+        raise _built_otherwise(root, survey, comparison.differences)
     if not old:
         action = Action.START
     elif old.status != "complete":
@@ -110,7 +112,7 @@ def decide(root: Path, survey: Survey) -> Action:
     if action is not Action.KEEP and comparison.misread:
         raise older.refusal(root, comparison.misread)
     if action in (Action.KEEP, Action.CARRY_ON) and _has_newer_cuts(survey):
-        raise _built_otherwise(root, comparison._replace(differences=["cuts was 2 and is 1"]))
+        raise _built_otherwise(root, survey, ["cuts was 2 and is 1"])
     return action
 
 
@@ -127,10 +129,18 @@ def _same_recipe(recipe: Recipe, old: Manifest) -> bool:
     return old.builds[-1].recipe_sha256 == digest(recipe.canonical())
 
 
-def _built_otherwise(root: Path, comparison: Comparison) -> MismatchError:
-    appending = comparison.differences == comparison.unlisted
-    safe = "To add to it, give --append. Otherwise use" if appending else "Use"
+def _built_otherwise(root: Path, survey: Survey, differences: list[str]) -> MismatchError:
+    """The ways that lose nothing come first."""
+    old = survey.old
+    ways = []
+    if survey.recipe.append:
+        ways.append("A changed file needs a new name, and other options need a new source.")
+    elif old and old.finished_build:
+        ways.append("To add to it, give only the new inputs, with --append.")
+    if old and old.finished_build and old.status != "complete":
+        ways.append("`tokenreel rollback` abandons its unfinished append.")
+    if not survey.recipe.append:
+        ways.append("For a new dataset, use another --out, or --force, which deletes this one.")
     return MismatchError(
-        f"{root} was built from something else: {listed(comparison.differences)}. {safe} another "
-        "--out, or --force, which deletes the dataset and builds it anew."
+        f"{root} was built from something else: {listed(differences)}. {' '.join(ways)}"
     )

@@ -2,15 +2,25 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenreel.errors import DataError, MismatchError, NotFoundError
-from tokenreel.store.beats import latest_beat
+from tokenreel.errors import MismatchError, NotFoundError
+from tokenreel.store.beats import latest_beat, lease_seconds
 from tokenreel.store.fields import counted, without_fields
-from tokenreel.store.manifest import PASSING_NOTES, Count, Extent, Manifest, Shard, Source, Split
+from tokenreel.store.manifest import (
+    PASSING_NOTES,
+    Count,
+    Extent,
+    File,
+    Manifest,
+    Shard,
+    Source,
+    Split,
+)
 from tokenreel.store.records import Head
 from tokenreel.store.remote.places import Folder, Place, head_of, open_place
 from tokenreel.store.remote.transfer import replace_manifest
@@ -39,6 +49,22 @@ def saved_state(finished: Manifest) -> str:
     return msgspec.json.encode(saved, order="sorted").decode()
 
 
+def finished_receipts(manifest: Manifest, name: str) -> list[tuple[File, ...]]:
+    """Each of a source's feeds' receipts, without those of an unfinished append."""
+    receipts = manifest.sources.get(name, Source()).receipts
+    if manifest.status == "complete" or not (saved := _saved(manifest)):
+        return list(receipts.values())
+    counts = saved.sources[name].receipts if name in saved.sources else {}
+    return [receipts[feed][:count] for feed, count in counts.items()]
+
+
+def _saved(manifest: Manifest) -> _Saved | None:
+    """What the build after the last finished one saved."""
+    assert manifest.finished_build
+    note = manifest.builds[manifest.builds.index(manifest.finished_build) + 1].note("before")
+    return msgspec.json.decode(note, type=_Saved) if note else None
+
+
 def rollback(dataset: str, store: str | None) -> Iterator[str]:
     """Yields what it has done. The store goes first, so that a second try still knows of it."""
     place = open_place(dataset)
@@ -46,9 +72,14 @@ def rollback(dataset: str, store: str | None) -> Iterator[str]:
         raise NotFoundError(f"{place} is not a dataset: it has no manifest. Check the path.")
     manifest = head.manifest
     finished = _finished(place, manifest)
+    if store and not head_of(open_place(store)):
+        raise NotFoundError(f"the store {store} holds no dataset. Check --store.")
     latest = manifest.builds[-1]
-    if isinstance(place, Folder) and latest.note("folder") == os.path.realpath(place.path):
-        store = store or latest.note("store")
+    if not store and (noted := latest.note("store")):
+        if isinstance(place, Folder) and latest.note("folder") == os.path.realpath(place.path):
+            store = noted
+        elif str(open_place(noted)) != str(place):
+            yield f"The original's store, {noted}, is left alone. To include it, give --store."
     if store and (stored := head_of(copy := open_place(store))):
         if finished.builds[-1].id != getattr(stored.manifest.finished_build, "id", None):
             raise MismatchError(
@@ -57,7 +88,7 @@ def rollback(dataset: str, store: str | None) -> Iterator[str]:
             )
         yield from _return_to(copy, stored, _finished(copy, stored.manifest))
     yield from _return_to(place, head, finished)
-    if finished != manifest:
+    if _documents(finished) < _documents(manifest):
         yield (
             "warning: a run that read the unfinished part, with follow or allow_unfinished, will "
             "not resume."
@@ -78,7 +109,7 @@ def _return_to(place: Place, head: Head, finished: Manifest) -> Iterator[str]:
         yield f"{place} has no unfinished append."
         return
     documents = _documents(head.manifest) - _documents(finished)
-    yield f"{place} is back at its last finished build, without {documents:,} newer documents."
+    yield f"{place} is back at its last finished build. Documents removed: {documents:,}."
     for name, source in finished.sources.items():
         if counted(head.manifest.sources[name].counts) and not counted(source.counts):
             yield f"Source {name} has no fields now. `tokenreel build --fields` adds them."
@@ -92,7 +123,10 @@ def _finished(place: Place, manifest: Manifest) -> Manifest:
     """The manifest as its last finished build left it."""
     beat = latest_beat(place) if manifest.status == "building" else None
     if beat and beat.alive:
-        raise MismatchError(f"a builder is writing {place}. Stop it, and then roll back.")
+        raise MismatchError(
+            f"a builder is writing {place}, or was {max(time.time() - beat.time, 0):.0f} s ago. "
+            f"Stop it. If it has died, it counts as gone after {lease_seconds():g} s of silence."
+        )
     if not (build := manifest.finished_build):
         raise MismatchError(
             f"{place} has no finished build to return to. Finish its build, or delete it."
@@ -100,19 +134,15 @@ def _finished(place: Place, manifest: Manifest) -> Manifest:
     if manifest.status == "complete":
         return manifest
     kept = manifest.builds.index(build) + 1
-    if not (note := manifest.builds[kept].note("before")):
+    if not (saved := _saved(manifest)):
         raise MismatchError(
             f"release 0.1 began the append to {place}, and did not save the counts and receipts "
             "from before it. Finish the append, or build the dataset anew."
         )
-    try:
-        saved = msgspec.json.decode(note, type=_Saved)
-        sources = {
-            name: _source_as_it_was(manifest.sources[name], one, build.ends[name])
-            for name, one in saved.sources.items()
-        }
-    except (msgspec.DecodeError, KeyError):
-        raise DataError(f"the manifest of {place} is damaged, so it cannot roll back.") from None
+    sources = {
+        name: _source_as_it_was(manifest.sources[name], one, build.ends[name])
+        for name, one in saved.sources.items()
+    }
     builds = tuple(one.with_notes(dict.fromkeys(PASSING_NOTES, "")) for one in manifest.builds)
     tokenizer = replace(manifest.tokenizer, special_ids=saved.special_ids)
     return replace(

@@ -14,7 +14,7 @@ from tokenreel.v1 import builder_pb2 as pb
 from tokenreel.v1.builder_pb2_grpc import add_BuilderServiceServicer_to_server
 from tokenreel.values import plain
 from tokenreel.wire import metrics
-from tokenreel.wire.http import Reply
+from tokenreel.wire.http import PageRequest, Reply
 from tokenreel.wire.serving import SetHealth
 
 _WATCH_SECONDS = 0.1
@@ -35,7 +35,7 @@ class BuilderService:
     async def background(self, set_health: SetHealth) -> None:
         self._jobs.begin()
 
-    def page(self, path: str, query: dict[str, str]) -> Reply:
+    def page(self, request: PageRequest) -> Reply:
         return Reply("Ask for /metrics. A data server has the web page.", 404)
 
     def metrics(self) -> Iterable[Metric]:

@@ -10,11 +10,31 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenreel.errors import UsageError
-from tokenreel.wording import suggest
+from tokenreel.wording import suggest, wrong_choice
 
 T = TypeVar("T")
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,99}")
+
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a mapping such as {name: value}",
+    "null": "nothing",
+}
+_PHRASES = {
+    "Expected": "expected",
+    ", got ": ", not ",
+    "length >= ": "length at least ",
+    "length <= ": "length at most ",
+    " >= ": " of at least ",
+    " <= ": " of at most ",
+    " > ": " above ",
+    " < ": " below ",
+}
 
 
 class Value(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,7 +47,7 @@ def convert(data: object, kind: type[T], what: str) -> T:
         data = plain(data)
         return msgspec.convert(data, kind)
     except (msgspec.ValidationError, TypeError) as error:
-        problem = _unknown_key(data, msgspec.inspect.type_info(kind), "") or _reworded(error)
+        problem = _unknown_name(data, msgspec.inspect.type_info(kind), "") or reworded(error)
         raise UsageError(f"{what}: {problem}") from None
 
 
@@ -77,16 +97,37 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be used as a value")
 
 
-def _reworded(error: Exception) -> str:
-    problem, _, where = str(error).partition(" - at `$.")
-    problem = problem.replace("Object missing required field", "missing")
-    where = where.rstrip("`").replace("[...]", ".*")
+def reworded(error: Exception) -> str:
+    """One of msgspec's errors, in a user's words.
+
+    >>> reworded(ValueError("Expected `object | null`, got `str` - at `$.weights`"))
+    'in weights: expected a mapping such as {name: value}, not text.'
+    >>> reworded(ValueError("Expected `int` >= 1"))
+    'expected a whole number of at least 1.'
+    """
+    problem, _, where = str(error).partition(" - at `$")
+    if missing := re.fullmatch("Object missing required field (.*)", problem):
+        problem = f"missing {missing[1]}. Give it a value."
+    elif problem.startswith("Expected "):
+        problem = re.sub("`([a-z |]+)`", lambda kinds: _in_words(kinds[1]), problem)
+        for written, said in _PHRASES.items():
+            problem = problem.replace(written, said)
+        problem += "."
+    where = where.rstrip("`").removeprefix(".").replace("[...]", ".*")
     return f"in {where}: {problem}" if where else problem
 
 
-def _unknown_key(data: Any, kind: msgspec.inspect.Type, path: str) -> str | None:
-    """Find a key that `kind` does not have, and suggest the near one."""
+def _in_words(kinds: str) -> str:
+    names = [name for name in kinds.split(" | ") if name != "null"] or ["null"]
+    names = [name for name in names if name != "int" or "float" not in names]
+    return " or ".join(_KINDS.get(name, name) for name in names)
+
+
+def _unknown_name(data: Any, kind: msgspec.inspect.Type, path: str) -> str | None:
+    """Find a key or a choice that `kind` does not have, and name the right ones."""
     children: list[tuple[Any, msgspec.inspect.Type, str]] = []
+    if isinstance(kind, msgspec.inspect.LiteralType) and data not in (*kind.values, None):
+        return wrong_choice(path.rstrip("."), data, kind.values)
     if isinstance(kind, msgspec.inspect.UnionType):
         children = [(data, member, path) for member in kind.types]
     elif isinstance(kind, msgspec.inspect.VarTupleType) and isinstance(data, list | tuple):
@@ -99,4 +140,4 @@ def _unknown_key(data: Any, kind: msgspec.inspect.Type, path: str) -> str | None
             if key not in fields:
                 return f"unknown key '{path}{key}'. {suggest(str(key), fields)}"
             children.append((item, fields[key], f"{path}{key}."))
-    return next(filter(None, (_unknown_key(*child) for child in children)), None)
+    return next(filter(None, (_unknown_name(*child) for child in children)), None)

@@ -17,6 +17,18 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {listed(names, most=30)}." if names else "There are none."
 
 
+def wrong_choice(name: str, value: object, choices: Iterable[object]) -> str:
+    """The end of an error message about one of a few choices.
+
+    >>> wrong_choice("layout", "pack", ["packed", "bestfit"])
+    "layout cannot be 'pack'. Did you mean 'packed'? Choose from: packed, bestfit."
+    """
+    names = list(map(str, choices))
+    near = difflib.get_close_matches(str(value).lower(), names, n=1)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    return f"{name} cannot be {value!r}.{guess} Choose from: {', '.join(names)}."
+
+
 def listed(items: Iterable[str], most: int = 8) -> str:
     names = list(items)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -55,7 +55,7 @@ def test_append_needs_only_the_new_inputs_and_adds_no_file_twice(tmp_path, gpt2)
     for out in ("out", "listed"):
         build(old, tmp_path / out, **options)
     expected = build([old, new], tmp_path / "listed", **options)
-    with pytest.raises(MismatchError, match=r"give --append\. Otherwise use another --out, or"):
+    with pytest.raises(MismatchError, match=r"with --append\. For a new dataset, use another"):
         build(new, tmp_path / "out", **options)
     moved = old.rename(tmp_path / "moved.jsonl")
 
@@ -87,18 +87,51 @@ def test_append_to_one_of_several_sources_and_what_it_refuses(mix, tmp_path):
     assert "has met its budget" in append(new, tmp_path / "capped").warnings[0]
     with pytest.raises(MismatchError, match=r"stopped inside .*old\.jsonl"):
         append(new, tmp_path / "capped", tokens="1M")
+    assert "not reached" in append(old, tmp_path / "capped", tokens=200).warnings[0]
     with pytest.raises(MismatchError, match="eos was"):
         append(new, tmp_path / "capped", eos="none")
 
 
+def test_copies_are_found_among_files_of_one_size_whether_or_not_the_append_is_interrupted(
+    tmp_path,
+):
+    olds = [write_jsonl(tmp_path / f"old/{n}.jsonl", [f"text {n}"]) for n in range(9)]
+    for out in ("whole", "interrupted"):
+        build(tmp_path / "old", tmp_path / out, unit_bytes=256)
+    for name in "ac":
+        write_jsonl(tmp_path / f"new/{name}.jsonl", NEW)
+    (tmp_path / "new/b.jsonl").write_bytes(b"junk\n")
+    shutil.copy(olds[-1], tmp_path / "new/d.jsonl")
+    with pytest.raises(InputError):
+        append(tmp_path / "new", tmp_path / "interrupted")
+    for out in ("whole", "interrupted"):
+        append(tmp_path / "new", tmp_path / out, on_error="skip")
+        assert texts_of(tmp_path / out)[8:] == ["text 8", *NEW, *NEW]
+
+
+def test_an_append_is_not_finished_without_the_file_that_it_stopped_in(tmp_path):
+    build(write_jsonl(tmp_path / "old.jsonl", OLD), tmp_path / "out", unit_bytes=256)
+    write_jsonl(tmp_path / "new/a.jsonl", ["good"])
+    (tmp_path / "new/b.jsonl").write_bytes(jsonl(NEW) + b"junk\n")
+    with pytest.raises(InputError):
+        append(tmp_path / "new", tmp_path / "out")
+    (tmp_path / "new/b.jsonl").unlink()
+    with pytest.raises(MismatchError, match=r"stopped inside .*b\.jsonl.*tokenreel rollback"):
+        append(tmp_path / "new", tmp_path / "out")
+    with pytest.raises(NotFoundError, match="holds no dataset"):
+        list(rollback(str(tmp_path / "out"), str(tmp_path / "typo")))
+
+
 def test_a_failed_append_is_shown_apart_and_can_be_finished(tmp_path):
     out = tmp_path / "out"
-    failed_append(tmp_path, out)
+    before = failed_append(tmp_path, out).info.fingerprint
     dataset = tokenreel.open_dataset(out)
     extra = dataset.info.unfinished["default"]["train"].documents
     assert texts_of(out) == OLD
     assert len(list(dataset.origins(allow_unfinished=True))) == 30 + extra > 80
-    read, unfinished = run("info", out).stdout.split("What new runs read")[1].split("Unfinished")
+    said = run("info", out).stdout
+    assert f"{before} of what new runs read" in said
+    read, unfinished = said.split("What new runs read")[1].split("Unfinished")
     counts = [part.partition("train")[2].split()[0] for part in (read, unfinished)]
     assert counts == ["30", str(extra)]
     with pytest.raises(MismatchError, match="another append that is unfinished"):

@@ -84,9 +84,25 @@ def test_the_advice_for_wrapped_records_works(tmp_path, value, key, indent):
     assert texts_of(tmp_path / "out") == BOTH
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "options", "said"),
+    [
+        ("a.txt", b"a\n\nb", {"separator": r"\n\n"}, "does not have the separator"),
+        ("a.jsonl", jsonl(BOTH), {"separator": "x"}, "`separator` is for text files"),
+        ("a.txt", b"a\rb\rc\n", {"document": "line"}, "a CR alone does not end a line"),
+        ("a.txt", b"a\r\rb\n\n", {"document": "paragraph"}, "a CR alone does not end a line"),
+    ],
+)
+def test_an_option_that_cuts_nothing_is_warned_of(tmp_path, name, data, options, said):
+    [warning] = built(tmp_path, name, data, **options).warnings
+    assert said in warning
+
+
 def test_a_wrong_records_key_lists_the_keys(tmp_path):
     with pytest.raises(InputError, match=r"no key 'rows' \(found: 'version', 'data'\)"):
         built(tmp_path, "a.json", {"version": 1, "data": RECORDS}, records_key="rows")
+    with pytest.raises(InputError, match="so it is one record"):
+        built(tmp_path, "a.json", {"data": {"lang": "en", "text": "one"}}, records_key="data")
 
 
 def test_separators_are_found_across_blocks_and_after_overlong_documents(monkeypatch):

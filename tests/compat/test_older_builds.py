@@ -98,3 +98,12 @@ def test_what_it_read_rightly_is_finished_and_its_append_is_not_rolled_back(old,
     old("*.csv", killed=True, **keys)
     with pytest.raises(MismatchError, match=r"release 0\.1 began the append"):
         list(rollback(str(tmp_path / "out"), None))
+
+
+def test_a_misread_is_not_carried_on_by_a_higher_budget_or_by_append(old, tmp_path):
+    misread_inputs(tmp_path)
+    with pytest.raises(MismatchError, match="it took other documents from"):
+        old("indent.csv", tokens=30)(tokens=300)
+    old("typed.jsonl", out="digit", eos="0")
+    with pytest.raises(MismatchError, match="for a token's text"):
+        tokenreel.build(tmp_path / "spark", out=tmp_path / "digit", append=True)

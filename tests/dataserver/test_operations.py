@@ -129,7 +129,7 @@ def test_metrics_logs_and_status_cover_every_worker(root, tmp_path, workers):
             marks(loader.forever(), steps)
 
         def lines():
-            return run("status", "--server", server.address).stdout.splitlines()
+            return run("status", "--streams", "--server", server.address).stdout.splitlines()
 
         wait_until(
             lambda: [line.endswith("<- straggler") for line in lines()[2:]] == [False, True, False]

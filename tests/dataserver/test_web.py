@@ -1,4 +1,4 @@
-"""The web page, over plain HTTP and in a real browser."""
+"""The web page, over plain HTTP. test_browser.py uses it as a person would."""
 
 import base64
 import http.client
@@ -8,9 +8,8 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.browser import CHROMIUM, Page, chromium
-from tests.support import BIG, Service, build, faulty, make_texts, wait_until, write_jsonl
-from tokenreel import Loader
+from tests.browser import Page
+from tests.support import Service, build
 
 HOSTILE = "</pre></textarea><script>document.title='ran'</script><img src=//x>\"'&amp;\x1b"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
@@ -72,45 +71,15 @@ def test_bad_queries_get_a_reason(site):
         ("/documents", {"dataset": "../odd"}, 400, "cannot name a dataset"),
         ("/documents", {"dataset": "odd", "source": HOSTILE}, 404, "has no source"),
         ("/documents", {"dataset": "odd", "first": "-1"}, 400, "whole number"),
-        ("/step", {"dataset": "odd", "settings": HOSTILE}, 400, "the settings"),
-        ("/step", {"dataset": "odd", "step": 10**17}, 400, "no step"),
-        ("/step", {"dataset": "odd", "run": "gone"}, 404, "no longer connected"),
+        ("/step", {"dataset": "odd", "settings": HOSTILE}, 400, "“Settings”"),
+        (
+            "/step",
+            {"dataset": "odd", "settings": "{seq_len: 4, global_batch_size: 1}", "step": 10**17},
+            400,
+            "no step",
+        ),
+        ("/step", {"dataset": "odd", "settings": "a" * 70_000}, 414, "Upload a long state"),
+        ("/step", {"dataset": "odd", "run": "gone"}, 404, "no longer knows"),
     ):
         status, page = get(site.http, f"{path}?{urlencode(query)}")
         assert (status, reason in page.text, "script" in page.tags) == (expected, True, False)
-
-
-def test_a_build_shows_its_progress(site):
-    corpus, out = write_jsonl(site.top / "a.jsonl", make_texts(2000)), site.top / "root" / "new"
-    recipe = {"tokenizer": "bytes", "unit_bytes": 4096, "tokens": 50_000}
-    (site.top / "r.json").write_text(
-        json.dumps(recipe | {"sources": {"a": {"inputs": str(corpus)}}})
-    )
-    with faulty(out, "kill", 60, "build", "--recipe", site.top / "r.json", "--out", out) as builder:
-        builder.wait()
-    text = get(site.http, "/")[1].text
-    assert "building" in text
-    assert "of 50.0K" in text
-
-
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
-def test_a_browser_goes_from_a_live_run_to_its_step_and_a_document(site):
-    def visit(path):
-        page = Page(chromium(f"http://user:t@{site.http}{path}", "--dump-dom"))
-        assert not page.tags & {"script", "img"}
-        return page
-
-    def follow(page, start):
-        return visit(next(link for link in page.links if link.startswith(start)))
-
-    with Loader("odd", server=site.address, token="t", **BIG, rank=1, world_size=2) as loader:
-        loader.amend(quarantine=[("default", number) for number in range(0, 30, 2)])
-        next(iter(loader))
-        wait_until(lambda: any("run=" in link for link in get(site.http, "/runs")[1].links))
-        runs = wait_until(lambda: (page := visit("/runs")) and "1 of 2 ranks" in page.text and page)
-        step = follow(runs, "/step?")
-    assert "quarantined: blanked" in step.text
-    assert SHOWN + "<|endoftext|>" in step.text
-    document = follow(step, "/documents?")
-    assert f"id {SHOWN}" in document.text
-    assert "<i>.jsonl, line" in document.text

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 FLAGS = "--dim 8 --layers 1 --heads 2 --seq-len 32 --global-batch-size 1280 --block-rows 1024"
 FLAGS += " --learning-rate 0.02 --checkpoint-every 20 --log-every 20 --max-steps"
 # No ports are fixed, so that a running stack is left alone.
-BASE = {f"TOKENREEL_{name}": "0" for name in ("PORT_0", "PORT_1", "BUILDER_PORT")}
+BASE = {f"TOKENREEL_{name}": "0" for name in ("PORT_0", "PORT_1", "BUILDER_PORT", "PAGE_PORT")}
 
 
 def docker(*words, ok=True, **options):

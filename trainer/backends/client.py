@@ -14,10 +14,9 @@ from tokenreel.stream.plan.plan import Pin, Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Portions, Request, Waiting
 from tokenreel.trainer.backends.base import Stop
-from tokenreel.trainer.ranks.find import job_name
+from tokenreel.trainer.ranks.find import run_name
 from tokenreel.v1 import data_pb2 as pb
 from tokenreel.v1.data_pb2_grpc import DataServiceStub
-from tokenreel.values import digest
 from tokenreel.wire import messages
 from tokenreel.wire.batches import asks_for_plan, decode_block
 from tokenreel.wire.channel import safe_at_exit
@@ -89,6 +88,12 @@ class Client:
             understood(reply.plan, "client")
         return reply
 
+    def report(self, timeout: float, **fields: Any) -> pb.ReportProgressResponse:
+        request = pb.ReportProgressRequest(**fields)
+        reply: pb.ReportProgressResponse
+        reply = self._stub.ReportProgress(request, timeout, self._metadata(frozenset()))
+        return reply
+
     def check_plan(self, dataset: str, sent: SentPlan, timeout: float) -> str:
         """Have the server check a plan against its data. Gives any warning."""
         about: dict[str, Any] = {"needs": needed_by(sent.plan), "dataset": dataset}
@@ -116,7 +121,7 @@ class Client:
             cursor=messages.cursor_message(request.cursor),
             max_steps=request.max_steps,
             message_bytes=portions().size,
-            run=digest([job_name(request.share), request.dataset, request.plan.key])[:8],
+            run=run_name(request.share, request.dataset, request.plan),
             **request.share._asdict(),
         )
         for item in self._items(fields, sent.for_stream(), needed_by(request.plan), portions, stop):

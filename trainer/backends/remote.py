@@ -16,9 +16,11 @@ from tokenreel.stream.plan.features import needed_by
 from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.read.block import RowBlock
 from tokenreel.stream.read.stream import Portions, Request, Waiting
+from tokenreel.stream.select.share import Share
 from tokenreel.stream.settings import Settings
 from tokenreel.trainer.backends.base import Stop, Warnings, same_tokenizer
 from tokenreel.trainer.backends.client import Client, SentPlan
+from tokenreel.trainer.backends.reports import Reports
 from tokenreel.trainer.backends.tour import Tour
 from tokenreel.values import Value, digest
 from tokenreel.wire import messages
@@ -45,6 +47,7 @@ class Remote:
         self._warn = Warnings(rank)
         client = functools.partial(Client, on_work=self._warn.of_work)
         self._replicas = Replicas(servers, client, security, rank)
+        self._reports = Reports(self._replicas, dataset)
         self._latest: SentPlan | None = None
         self._checked: tuple[Connection, str] | None = None  # the latest plan, and who checked it
 
@@ -128,6 +131,9 @@ class Remote:
             return messages.read_value(client.call(question.rpc, left, **fields), question.reply)
 
         return self._replicas.ask(call, self._timeout)
+
+    def report(self, plan: Plan, share: Share, figures: dict[str, Any], timeout: float) -> None:
+        self._reports.send(plan, share, figures, timeout)
 
     def close(self) -> None:
         self._replicas.close()

@@ -5,8 +5,12 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tokenreel.errors import UsageError
+from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.select.share import Share
+from tokenreel.values import digest
 
 if TYPE_CHECKING:
     from tokenreel.trainer.ranks.group import Group
@@ -132,6 +136,12 @@ def job_name(share: Share) -> str:
     return " ".join(
         os.environ.get(key, "") for key in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
     )
+
+
+def run_name(share: Share, dataset: str, plan: Plan) -> str:
+    """What the ranks of one run have in common. An amendment does not change it."""
+    settings = replace(plan.settings, row_ids=None, cut_conversations=False)
+    return digest([job_name(share), dataset, settings])[:8]
 
 
 def misuse(where: str) -> UsageError:

@@ -7,14 +7,14 @@ import os
 import pickle
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tokenreel.errors import NotFoundError, UsageError, require
 from tokenreel.extras import needs
 from tokenreel.store.files import replacing
-from tokenreel.stream.plan.state import STATE_KEYS
+from tokenreel.stream.plan.state import STATE_KEYS, states_in
 from tokenreel.trainer.saved import distributed
 from tokenreel.trainer.saved.skeleton import archive_skeleton
 
@@ -47,7 +47,7 @@ def find_state(where: str | os.PathLike[str]) -> Saved:
         path = inside[0]
     try:
         content = _content(path)
-        states = list(_states_in(content))
+        states = list(states_in(content))
     except OSError as error:
         raise NotFoundError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except json.JSONDecodeError as error:
@@ -84,7 +84,7 @@ def rewrite_state(saved: Saved, state: Mapping[str, Any], out: Path | None) -> P
     with hold(path.parent) if (path.parent / _LOCK).exists() else contextlib.nullcontext():
         archive = zipfile.is_zipfile(saved.path)
         content = _load_checkpoint(saved.path) if archive else json.loads(saved.path.read_bytes())
-        if (held := next(_states_in(content))) != saved.state:
+        if (held := next(states_in(content))) != saved.state:
             raise UsageError(f"{saved.path} changed meanwhile. Stop its run, and amend it again.")
         held.update(state)
         with replacing(path) as file:
@@ -133,14 +133,3 @@ def _load_checkpoint(path: Path) -> Any:
             f"{path} holds more than tensors and plain values, so it cannot be rewritten safely. "
             "Resume from it, and call loader.amend()."
         ) from None
-
-
-def _states_in(content: object) -> Iterator[Any]:
-    if isinstance(content, Mapping):
-        if content.keys() >= STATE_KEYS:
-            yield content
-            return
-        content = list(content.values())
-    if isinstance(content, list | tuple):
-        for item in content:
-            yield from _states_in(item)

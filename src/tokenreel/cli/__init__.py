@@ -10,35 +10,32 @@ import sys
 import click
 
 from tokenreel.cli import building, curating, datasets, moving, runs, services, status, steering
+from tokenreel.cli.help import Commands
 from tokenreel.errors import TokenreelError
 
 
 @click.group(
-    commands=[
-        building.build,
-        building.rollback,
-        datasets.ls,
-        datasets.info,
-        datasets.verify,
-        datasets.upgrade,
-        curating.query,
-        curating.select,
-        curating.search,
-        moving.import_files,
-        moving.export,
-        moving.push,
-        moving.pull,
-        services.serve,
-        services.builder,
-        status.status,
-        runs.plan,
-        runs.train,
-        steering.explain,
-        steering.locate,
-        steering.digest,
-        steering.history,
-        steering.amend,
-    ],
+    cls=Commands,
+    sections={
+        "Make a dataset": [building.build, building.rollback, moving.import_files, curating.select],
+        "Look into a dataset": [
+            datasets.ls,
+            datasets.info,
+            curating.query,
+            curating.search,
+            datasets.verify,
+        ],
+        "Move or update a dataset": [moving.push, moving.pull, moving.export, datasets.upgrade],
+        "Run the services": [services.serve, services.builder, status.status],
+        "Plan and train": [runs.plan, runs.train],
+        "Look into a run, or change it": [
+            steering.explain,
+            steering.locate,
+            steering.digest,
+            steering.history,
+            steering.amend,
+        ],
+    },
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tokenreel", message="%(version)s")

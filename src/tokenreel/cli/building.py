@@ -7,14 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from click import Choice, argument, command, option
+from click import Choice, argument, option
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
 
-@command()
+@command("corpus/ --tokenizer openai-community/gpt2 --out data/corpus")
 @argument("inputs", nargs=-1)
 @option("--out", required=True, metavar="DIR|URL", help="The dataset; with --builder, its name.")
 @option("--recipe", type=options.PATH, help="A YAML or JSON recipe, in place of inputs.")
@@ -120,7 +121,7 @@ def _this_command() -> str:
     return f"cd {shlex.quote(os.getcwd())} && tokenreel {shlex.join(arguments)}"
 
 
-@command()
+@command("data/corpus")
 @argument("dataset", metavar="DIR|URL")
 @option("--store", metavar="URL|DIR", help="Its stored copy; by default, that of the append.")
 def rollback(dataset: str, store: str | None) -> None:

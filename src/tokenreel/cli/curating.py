@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import IntRange, argument, command, option
+from click import IntRange, argument, option
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.errors import require
 from tokenreel.extras import needs
 from tokenreel.wording import amount, listed, printable
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_LINES = 2
 _dataset = argument("dataset", metavar="DIR|URL")
 
 
-@command()
+@command('data/corpus "SELECT input, sum(tokens) FROM documents GROUP BY 1"')
 @_dataset
 @argument("sql")
 @option("--state", type=options.PATH, help=f"{options.STATE_HELP} Adds what that run has read.")
@@ -47,7 +48,7 @@ def query(dataset: str, sql: str, state: Path | None, as_json: bool, out: Path |
             results.show_table(*result)
 
 
-@command()
+@command('data/web --where "score > 3" --out data/good')
 @_dataset
 @option("--out", required=True, metavar="DIR", help="The new dataset's folder.")
 @option("--where", metavar="SQL", help="Keep the documents for which this is true.")
@@ -66,7 +67,7 @@ def select(**arguments: Any) -> None:
     print(selecting.select(**arguments))
 
 
-@command()
+@command('data/corpus "an exact passage"')
 @_dataset
 @argument("text", required=False)
 @option("--file", type=options.PATH, help="Has a passage on each line. Prints a list of ids.")

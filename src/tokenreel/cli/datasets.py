@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from click import argument, command, option
+from click import argument, option
 from msgspec.structs import astuple
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.cli.output import Cell, table
 from tokenreel.errors import TokenreelError, UnavailableError, require
 from tokenreel.extras import needs
@@ -54,7 +55,7 @@ def _under(root: str) -> _Datasets:
     return _Datasets(lambda: list(places), lambda name: current_info(Catalog().open(places[name])))
 
 
-@command()
+@command("data")
 @argument("root", metavar="[ROOT]", required=False)
 @option("--server", metavar="HOST:PORT,...", help="List a data server's, in place of ROOT.")
 @options.as_json
@@ -102,7 +103,7 @@ def _summary(info: "Info | str") -> tuple[Cell, ...]:
     )
 
 
-@command()
+@command("data/corpus")
 @argument("folder", metavar="DATASET")
 @options.server
 @options.as_json
@@ -129,18 +130,24 @@ def info(folder: str, server: str | None, as_json: bool, security: options.FindS
 
 def show_dataset(snapshot: "Snapshot") -> None:
     from tokenreel.store.beats import current_info
-    from tokenreel.store.fields import column_type, kinds_by_name
+    from tokenreel.store.fields import field_types
 
     header = snapshot.header
-    kinds = kinds_by_name((snapshot.parent or snapshot).header.sources.values())
+    types = field_types((snapshot.parent or snapshot).header.sources.values())
     name = header.tokenizer.name or "unknown"
     facts = {
         "tokenizer": f"{name} ({header.tokenizer.library or 'imported'})",
-        "fields": ", ".join(f"{name} ({column_type(seen)})" for name, seen in kinds.items()),
+        "fields": ", ".join(f"{field} ({kind})" for field, kind in types.items()),
         "view of": header.parent.path if header.parent else "",
         "selected": json.dumps(header.selection) if header.selection else "",
     }
-    print(_described(current_info(snapshot), facts))
+    held = current_info(snapshot)
+    if held.unfinished and header.finished_build:
+        facts["fingerprint"] = (
+            f"{snapshot.finished_fingerprint} of what new runs read\n"
+            f"{held.fingerprint} with the unfinished part"
+        )
+    print(_described(held, facts))
     if snapshot.unchecked:
         print(f"\n{snapshot.advice}")
 
@@ -148,7 +155,7 @@ def show_dataset(snapshot: "Snapshot") -> None:
 def _described(held: "Info", more: dict[str, str]) -> str:
     facts = {
         "status": f"{held.status}: {held.error}" if held.error else held.status,
-        "fingerprint": held.fingerprint,
+        "fingerprint": held.fingerprint + (" with the unfinished part" if held.unfinished else ""),
         "tokenizer": held.tokenizer or "unknown",
         "vocabulary": f"{held.vocab_size:,} ids as {held.dtype}",
         "EOS, BOS": f"{held.eos_id}, {held.bos_id}",
@@ -194,7 +201,7 @@ def _sizes(held: "Info") -> list[str]:
     return [f"What new runs read:\n{table(header, finished)}", waiting, advice]
 
 
-@command()
+@command("data/mix --recipe recipe.yaml")
 @options.folder
 @option("--recipe", type=options.PATH, help="Also check that it came from this recipe.")
 def verify(folder: Path, recipe: Path | None) -> None:
@@ -218,7 +225,7 @@ def verify(folder: Path, recipe: Path | None) -> None:
         print(snapshot.advice)
 
 
-@command()
+@command("data/corpus")
 @options.folder
 @options.workers
 def upgrade(folder: Path, workers: int | None) -> None:

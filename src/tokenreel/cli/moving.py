@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from click import Choice, argument, command, option
+from click import Choice, argument, option
 
 from tokenreel.cli import options
 from tokenreel.cli.datasets import show_dataset
+from tokenreel.cli.help import command
 
 _threads = option("--workers", type=options.POSITIVE, default=8, help="Files to copy at a time.")
 _replace = option("--force", is_flag=True, help="Replace another dataset that is there.")
 
 
-@command("import")
+@command("megatron/prose.idx --out data/prose", name="import")
 @argument("paths", nargs=-1, required=True)
 @option("--out", required=True, metavar="DIR", type=options.PATH, help="The dataset's folder.")
 @option("--format", help="megatron, nanogpt, llm.c, datatrove or olmo; by default, detected.")
@@ -38,7 +39,7 @@ def import_files(**arguments: Any) -> None:
     print(*(f"\n{remark}" for remark in remarks), sep="", end="\n" * bool(remarks))
 
 
-@command()
+@command("data/prose --format megatron --out exported")
 @options.folder
 @option("--out", required=True, metavar="DIR", type=options.PATH, help="A folder for the files.")
 @option("--format", type=Choice(["megatron", "nanogpt"]), required=True)
@@ -54,7 +55,7 @@ def export(folder: Path, **arguments: Any) -> None:
         print(path)
 
 
-@command()
+@command("data/corpus s3://bucket/sets/corpus")
 @argument("original", metavar="DIR")
 @argument("target", metavar="URL|DIR")
 @_threads
@@ -64,7 +65,7 @@ def push(**arguments: Any) -> None:
     _copy(**arguments)
 
 
-@command()
+@command("s3://bucket/sets/corpus data/corpus")
 @argument("original", metavar="URL|DIR")
 @argument("target", metavar="DIR")
 @_threads

@@ -49,6 +49,20 @@ server = option(
 STATE_HELP = "A checkpoint's folder or file, or a loader's state as JSON."
 state = option("--state", type=PATH, help=f"{STATE_HELP} It supplies the settings.")
 
+_IF_UNSET = {  # for the settings whose default is no plain value
+    "seq_len": "the state's",
+    "global_batch_size": "the state's",
+    "max_seq_len": "none",
+    "pad_id": "the EOS",
+    "shuffle": "full; window with --follow",
+    "max_rows": "all",
+    "sources": "all",
+    "weights": "the recipe's, or by size",
+    "temperature": "none",
+    "schedule": "none",
+    "max_passes": "no limit with repeat, or else 1",
+}
+
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -102,10 +116,22 @@ def _flag(name: str, setting: Declared, default: object) -> _Decorator:
     """Its own default is None, so that a flag which is not given overrides nothing."""
     word = name.replace("_", "-")
     flag = f"--{word}/--no-{word}" if setting.kind is bool else f"--{word}"
-    shown = "" if default is None else f"  [default: {default}]"
+    default = setting.default if default is None else default
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    if not isinstance(default, int | str):
+        default = _IF_UNSET[name]
     choices = f"[{'|'.join(setting.choices)}]" if setting.choices else None
-    text = setting.about.help + shown
+    text = f"{setting.about.help}  [default: {default}]"
     return option(flag, type=setting.kind, default=None, metavar=choices, help=text)
+
+
+def check_run_is_named(state: Path | None, settings: dict[str, Any]) -> None:
+    if not state and not settings.keys() >= {"seq_len", "global_batch_size"}:
+        raise UsageError(
+            "say which run this is about. Give --state with its checkpoint or folder, or for a new "
+            "run, --seq-len and --global-batch-size."
+        )
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

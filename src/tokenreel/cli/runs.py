@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import FloatRange, IntRange, argument, command, option
+from click import FloatRange, IntRange, argument, option
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.cli.options import POSITIVE
 from tokenreel.cli.output import table
 from tokenreel.errors import require
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _TIMEOUT = 60
 
 
-@command()
+@command("data/corpus --seq-len 2048 --global-batch-size 256 --max-steps 50000")
 @argument("dataset")
 @options.server
 @option("--max-steps", type=POSITIVE, help="The run's length; by default, to its end or one epoch.")
@@ -65,6 +66,7 @@ def plan(
     from tokenreel.trainer.saved.states import find_state
     from tokenreel.values import plain
 
+    options.check_run_is_named(state, settings)
     catalog = Catalog()
     saved = find_state(state).state if state else None
     earlier = read_state(saved)[0] if saved else None
@@ -165,7 +167,7 @@ def _show(run: "Forecast") -> None:
             print(f"{padding:,} tokens of padding{case} ({share:.2%})")
 
 
-@command(context_settings={"show_default": True})
+@command("data/corpus --max-steps 200 --out runs/a", context_settings={"show_default": True})
 @argument("dataset")
 @option("--out", type=options.PATH, required=True, help="The run's folder; a checkpoint resumes.")
 @options.server

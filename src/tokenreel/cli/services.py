@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import Choice, argument, command, option
+from click import Choice, argument, option
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.errors import UsageError
 from tokenreel.extras import needs
 
@@ -52,7 +53,7 @@ def _service(default: str) -> Callable[[Callable[..., None]], Callable[..., None
     return decorate
 
 
-@command()
+@command("data --listen 127.0.0.1:50051 --http 127.0.0.1:9090")
 @_service("127.0.0.1:50051")
 @option("--workers", type=options.POSITIVE, default=1, help="Processes that share the port.")
 @option(
@@ -94,7 +95,7 @@ def serve(
     serve_in_workers(make, endpoint, workers, _announce)
 
 
-@command()
+@command("data --allow /corpora")
 @_service("127.0.0.1:50052")
 @option("--allow", multiple=True, help="A folder or URL prefix that builds may read. Repeatable.")
 @option("--recipe", type=options.PATH, help="Start this recipe at once.")

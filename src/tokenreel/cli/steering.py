@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from click import IntRange, argument, command, option
+from click import IntRange, argument, option
 
 from tokenreel.cli import options
+from tokenreel.cli.help import command
 from tokenreel.cli.output import table
 from tokenreel.errors import UsageError
 
@@ -46,6 +47,7 @@ def _opened(work: Callable[..., None]) -> Callable[..., None]:
         from tokenreel.trainer.loader import Loader
         from tokenreel.trainer.saved.states import find_state
 
+        options.check_run_is_named(state, settings)
         saved, secret = find_state(state) if state else None, security()
         if "world_size" in rest:
             rest["world_size"] = rest["world_size"] or (saved.world_size if saved else 1)
@@ -65,7 +67,7 @@ def _opened(work: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-@command()
+@command("data/corpus --state runs/a --step 41207")
 @option("--step", type=_NATURAL, required=True, help="The step to show, counted from 0.")
 @_world_size
 @option("--full", is_flag=True, help="Show all of each text, not just its start.")
@@ -92,7 +94,7 @@ def explain(
     print(printable("\n\n".join(filter(None, parts))))
 
 
-@command()
+@command("data/corpus --state runs/a --id page-700")
 @option("--id", multiple=True, help="A record's id. Repeatable.")
 @option("--id-file", type=options.PATH, help="Has an id on each line.")
 @option("--input", metavar="FILE", help="The input's path, or its last parts.")
@@ -140,7 +142,7 @@ def locate(
         print(printable(_origin(location.document)), places if rows else nowhere, "", sep="\n")
 
 
-@command()
+@command("data/corpus --state runs/a --steps 0:1000")
 @option("--steps", metavar="START:STOP", help="By default, all those before --state.")
 @options.state
 @options.run_settings()
@@ -154,13 +156,14 @@ def digest(loader: "Loader", saved: object, steps: str | None) -> None:
     print(as_text(loader.digest(_steps(steps or f"0:{loader.step}") or range(0))))
 
 
-@command()
+@command("data/corpus --state runs/a")
 @options.as_json
 @options.state
 @options.run_settings()
 @_opened
 def history(loader: "Loader", saved: object, as_json: bool) -> None:
     """List a run's phases, past and planned: the step, the tokens so far, and what changes."""
+    from tokenreel.stream.plan.history import described
     from tokenreel.values import plain
 
     milestones = loader.history()
@@ -172,14 +175,14 @@ def history(loader: "Loader", saved: object, as_json: bool) -> None:
             str(milestone.step),
             milestone.tokens,
             "to come" if milestone.step >= loader.step and saved else "",
-            "; ".join(itertools.starmap(_change, milestone.changes.items())),
+            "; ".join(itertools.starmap(described, milestone.changes.items())),
         )
         for milestone in milestones
     ]
     print(table(("step", "tokens", "", "what changes"), rows))
 
 
-@command()
+@command("data/mix --state runs/a --weights prose=7,code=3")
 @option("--weights", help="Such as prose=7,code=3. Takes in appended data too.")
 @option("--temperature", type=float, help="Weigh sources by size ** (1 / temperature).")
 @option("--sources", help="Names for new sources, such as web=fineweb:default.")
@@ -232,20 +235,6 @@ def amend(
         **changes,
     )
     print(f"{rewrite_state(saved, loader.state_dict(), out)} is amended from step {step} on.")
-
-
-def _change(name: str, value: Any) -> str:
-    from tokenreel.wording import listed
-
-    if name == "weights":
-        return f"weights {listed(f'{source} {share:.1%}' for source, share in value.items())}"
-    if name == "rows":
-        return (
-            f"takes in {listed(f'{source}, now {rows:,} rows' for source, rows in value.items())}"
-        )
-    if name == "quarantine":
-        return f"quarantine {listed((f'{source}:{number}' for source, number in value), most=3)}"
-    return f"skip steps {value[0]}:{value[1]}" if name == "skip" else f"{name} {value}"
 
 
 def _row(row: "ExplainedRow", full: bool) -> str:

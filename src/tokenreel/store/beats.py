@@ -67,14 +67,18 @@ def latest_beat(place: Place) -> LatestBeat | None:
     return max(filter(None, beats), key=lambda beat: (beat.alive, beat.time), default=None)
 
 
+def beat_of(snapshot: Snapshot) -> LatestBeat | None:
+    url = getattr(snapshot.elsewhere, "url", None)
+    return latest_beat(Bucket(url, HASTY) if url else Folder(snapshot.root))
+
+
 def current_info(snapshot: Snapshot) -> Info:
     """As `snapshot.info`, but it tells a killed build from a live one, and how to carry on."""
     info = snapshot.info
     if info.status == "complete":
         return info
     if info.status == "building":
-        url = getattr(snapshot.elsewhere, "url", None)
-        beat = latest_beat(Bucket(url, HASTY) if url else Folder(snapshot.root))
+        beat = beat_of(snapshot)
         if (beat and beat.alive) or snapshot.refreshed().version != snapshot.version:
             return info
         info = replace(info, status="stopped", error=_last_seen(info, beat))

@@ -239,6 +239,16 @@ class Snapshot:
             unfinished=unfinished,
         )
 
+    @property
+    def finished_fingerprint(self) -> str:
+        """As it was before an unfinished append."""
+        content = [
+            (name, split, table.digest(shards))
+            for (name, split), table in sorted(self.tables.items())
+            if (shards := self.finished_shards(name, split))
+        ]
+        return digest([self.header.tokenizer.sha256, content])
+
     def finished_shards(self, source: str, split: str) -> int:
         """How many a new run reads, unless it asks for unfinished ones."""
         if self.header.status == "complete":
@@ -316,4 +326,4 @@ def _entries(tables: Tables) -> Iterator[bytes]:
 
 def check_split(split: str) -> None:
     if split not in SPLITS:
-        raise NotFoundError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
+        raise NotFoundError(f"there is no split {split!r}. Choose from: {', '.join(SPLITS)}.")

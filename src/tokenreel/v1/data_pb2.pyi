@@ -2121,3 +2121,239 @@ class Stream(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "dataset", b"dataset", "idle_seconds", b"idle_seconds", "peer", b"peer", "rank", b"rank", "run", b"run", "split", b"split", "step", b"step", "steps_per_message", b"steps_per_message", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "world_size", b"world_size"]) -> None: ...
 
 global___Stream = Stream
+
+@typing.final
+class ReportProgressRequest(google.protobuf.message.Message):
+    """What one rank's training loop has taken from its loader. Rates are over the last half minute."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    INTERVAL_SECONDS_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    PLAN_SHA256_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    """As in its streams."""
+    job: builtins.str
+    """The same for a run and its held-out loaders."""
+    dataset: builtins.str
+    split: builtins.str
+    rank: builtins.int
+    world_size: builtins.int
+    step: builtins.int
+    """The step that the loop is at, and the run's length if it is known."""
+    max_steps: builtins.int
+    steps_per_second: builtins.float
+    tokens_per_second: builtins.float
+    """Of the whole run, counting any padding."""
+    waiting: builtins.float
+    """The share of its time in which the loop waited for data."""
+    interval_seconds: builtins.float
+    """The next report comes in about this long."""
+    ended: builtins.bool
+    """The loader has finished, or was closed."""
+    moved: builtins.bool
+    """It reports to another replica from now on."""
+    plan_sha256: builtins.bytes
+    """Of its serialized Plan."""
+    plan: builtins.bytes
+    """That Plan, after `send_plan`."""
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        job: builtins.str = ...,
+        dataset: builtins.str = ...,
+        split: builtins.str = ...,
+        rank: builtins.int = ...,
+        world_size: builtins.int = ...,
+        step: builtins.int = ...,
+        max_steps: builtins.int = ...,
+        steps_per_second: builtins.float = ...,
+        tokens_per_second: builtins.float = ...,
+        waiting: builtins.float = ...,
+        interval_seconds: builtins.float = ...,
+        ended: builtins.bool = ...,
+        moved: builtins.bool = ...,
+        plan_sha256: builtins.bytes = ...,
+        plan: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "ended", b"ended", "interval_seconds", b"interval_seconds", "job", b"job", "max_steps", b"max_steps", "moved", b"moved", "plan", b"plan", "plan_sha256", b"plan_sha256", "rank", b"rank", "run", b"run", "split", b"split", "step", b"step", "steps_per_second", b"steps_per_second", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "world_size", b"world_size"]) -> None: ...
+
+global___ReportProgressRequest = ReportProgressRequest
+
+@typing.final
+class ReportProgressResponse(google.protobuf.message.Message):
+    """Says whether the server wants the plan."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEND_PLAN_FIELD_NUMBER: builtins.int
+    send_plan: builtins.bool
+    def __init__(
+        self,
+        *,
+        send_plan: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["send_plan", b"send_plan"]) -> None: ...
+
+global___ReportProgressResponse = ReportProgressResponse
+
+@typing.final
+class ListRunsRequest(google.protobuf.message.Message):
+    """Asks for the runs that this server knows of."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListRunsRequest = ListRunsRequest
+
+@typing.final
+class ListRunsResponse(google.protobuf.message.Message):
+    """Those that are going, and those that ended in the last 15 minutes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: builtins.int
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Run]: ...
+    def __init__(
+        self,
+        *,
+        runs: collections.abc.Iterable[global___Run] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["runs", b"runs"]) -> None: ...
+
+global___ListRunsResponse = ListRunsResponse
+
+@typing.final
+class Run(google.protobuf.message.Message):
+    """A run, as the ranks that report to this server see it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MixEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    MAX_STEPS_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    MIX_FIELD_NUMBER: builtins.int
+    SLOWEST_FIELD_NUMBER: builtins.int
+    HELD_OUT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    dataset: builtins.str
+    split: builtins.str
+    state: builtins.str
+    """"running" or "ended"; "silent" if its reports have stopped; "streaming" if it sends none, and
+    `step` and `tokens_per_second` are only what was sent to it.
+    """
+    step: builtins.int
+    max_steps: builtins.int
+    tokens_per_second: builtins.float
+    world_size: builtins.int
+    ranks: builtins.int
+    """How many report to this server."""
+    age_seconds: builtins.float
+    """Since the latest report."""
+    @property
+    def mix(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Each source's share of the rows at this step."""
+
+    @property
+    def slowest(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SlowRank]:
+        """Up to five, the worst first."""
+
+    @property
+    def held_out(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Run]:
+        """The loaders of its other splits."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        dataset: builtins.str = ...,
+        split: builtins.str = ...,
+        state: builtins.str = ...,
+        step: builtins.int = ...,
+        max_steps: builtins.int = ...,
+        tokens_per_second: builtins.float = ...,
+        world_size: builtins.int = ...,
+        ranks: builtins.int = ...,
+        age_seconds: builtins.float = ...,
+        mix: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        slowest: collections.abc.Iterable[global___SlowRank] | None = ...,
+        held_out: collections.abc.Iterable[global___Run] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "dataset", b"dataset", "held_out", b"held_out", "max_steps", b"max_steps", "mix", b"mix", "name", b"name", "ranks", b"ranks", "slowest", b"slowest", "split", b"split", "state", b"state", "step", b"step", "tokens_per_second", b"tokens_per_second", "world_size", b"world_size"]) -> None: ...
+
+global___Run = Run
+
+@typing.final
+class SlowRank(google.protobuf.message.Message):
+    """A rank that is silent, is behind the others, or waits most for its data."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_BEHIND_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    SILENT_SECONDS_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    step: builtins.int
+    steps_behind: builtins.int
+    """0 unless it is further behind than the timing of reports can explain."""
+    waiting: builtins.float
+    silent_seconds: builtins.float
+    """Set if its reports have stopped."""
+    peer: builtins.str
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        step: builtins.int = ...,
+        steps_behind: builtins.int = ...,
+        waiting: builtins.float = ...,
+        silent_seconds: builtins.float = ...,
+        peer: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["peer", b"peer", "rank", b"rank", "silent_seconds", b"silent_seconds", "step", b"step", "steps_behind", b"steps_behind", "waiting", b"waiting"]) -> None: ...
+
+global___SlowRank = SlowRank

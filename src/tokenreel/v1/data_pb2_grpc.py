@@ -110,6 +110,16 @@ class DataServiceStub(object):
                 request_serializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.SerializeToString,
                 response_deserializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.FromString,
                 _registered_method=True)
+        self.ReportProgress = channel.unary_unary(
+                '/tokenreel.v1.DataService/ReportProgress',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.ReportProgressRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.ReportProgressResponse.FromString,
+                _registered_method=True)
+        self.ListRuns = channel.unary_unary(
+                '/tokenreel.v1.DataService/ListRuns',
+                request_serializer=tokenreel_dot_v1_dot_data__pb2.ListRunsRequest.SerializeToString,
+                response_deserializer=tokenreel_dot_v1_dot_data__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
 
 
 class DataServiceServicer(object):
@@ -221,6 +231,20 @@ class DataServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportProgress(self, request, context):
+        """Tells the server how far a rank has trained. It is kept in memory, and no batch depends on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRuns(self, request, context):
+        """Says how each run is getting on, from those reports. It is the feature "runs".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DataServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -298,6 +322,16 @@ def add_DataServiceServicer_to_server(servicer, server):
                     servicer.ListStreams,
                     request_deserializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.FromString,
                     response_serializer=tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.SerializeToString,
+            ),
+            'ReportProgress': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportProgress,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.ReportProgressRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.ReportProgressResponse.SerializeToString,
+            ),
+            'ListRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRuns,
+                    request_deserializer=tokenreel_dot_v1_dot_data__pb2.ListRunsRequest.FromString,
+                    response_serializer=tokenreel_dot_v1_dot_data__pb2.ListRunsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -706,6 +740,60 @@ class DataService(object):
             '/tokenreel.v1.DataService/ListStreams',
             tokenreel_dot_v1_dot_data__pb2.ListStreamsRequest.SerializeToString,
             tokenreel_dot_v1_dot_data__pb2.ListStreamsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportProgress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/ReportProgress',
+            tokenreel_dot_v1_dot_data__pb2.ReportProgressRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.ReportProgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenreel.v1.DataService/ListRuns',
+            tokenreel_dot_v1_dot_data__pb2.ListRunsRequest.SerializeToString,
+            tokenreel_dot_v1_dot_data__pb2.ListRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

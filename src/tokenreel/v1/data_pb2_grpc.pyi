@@ -134,6 +134,18 @@ class DataServiceStub:
     ]
     """Says who is streaming from this server, and how far each has got."""
 
+    ReportProgress: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ReportProgressRequest,
+        tokenreel.v1.data_pb2.ReportProgressResponse,
+    ]
+    """Tells the server how far a rank has trained. It is kept in memory, and no batch depends on it."""
+
+    ListRuns: grpc.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ListRunsRequest,
+        tokenreel.v1.data_pb2.ListRunsResponse,
+    ]
+    """Says how each run is getting on, from those reports. It is the feature "runs"."""
+
 class DataServiceAsyncStub:
     """Serves the datasets under one root folder."""
 
@@ -226,6 +238,18 @@ class DataServiceAsyncStub:
         tokenreel.v1.data_pb2.ListStreamsResponse,
     ]
     """Says who is streaming from this server, and how far each has got."""
+
+    ReportProgress: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ReportProgressRequest,
+        tokenreel.v1.data_pb2.ReportProgressResponse,
+    ]
+    """Tells the server how far a rank has trained. It is kept in memory, and no batch depends on it."""
+
+    ListRuns: grpc.aio.UnaryUnaryMultiCallable[
+        tokenreel.v1.data_pb2.ListRunsRequest,
+        tokenreel.v1.data_pb2.ListRunsResponse,
+    ]
+    """Says how each run is getting on, from those reports. It is the feature "runs"."""
 
 class DataServiceServicer(metaclass=abc.ABCMeta):
     """Serves the datasets under one root folder."""
@@ -349,5 +373,21 @@ class DataServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenreel.v1.data_pb2.ListStreamsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ListStreamsResponse]]:
         """Says who is streaming from this server, and how far each has got."""
+
+    @abc.abstractmethod
+    def ReportProgress(
+        self,
+        request: tokenreel.v1.data_pb2.ReportProgressRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.ReportProgressResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ReportProgressResponse]]:
+        """Tells the server how far a rank has trained. It is kept in memory, and no batch depends on it."""
+
+    @abc.abstractmethod
+    def ListRuns(
+        self,
+        request: tokenreel.v1.data_pb2.ListRunsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenreel.v1.data_pb2.ListRunsResponse, collections.abc.Awaitable[tokenreel.v1.data_pb2.ListRunsResponse]]:
+        """Says how each run is getting on, from those reports. It is the feature "runs"."""
 
 def add_DataServiceServicer_to_server(servicer: DataServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -3,10 +3,14 @@
 import base64
 import contextlib
 import ipaddress
+import re
 import socket
 import socketserver
 import threading
 from collections.abc import Callable
+from email import policy
+from email.parser import BytesParser
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
@@ -20,6 +24,9 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_LARGEST_FORM = 2**24
+_TOO_LARGE = "That is over 16 MiB. Upload the loader's state as JSON, and not a whole checkpoint."
+_TOO_LONG = "URI Too Long", "Upload a long state as a file, in the step viewer"
 
 
 class Reply(NamedTuple):
@@ -30,23 +37,31 @@ class Reply(NamedTuple):
     kind: str = "text/plain"
 
 
-Pages = Callable[[str, dict[str, str]], Reply]  # given the path and the query
+class PageRequest(NamedTuple):
+    """A GET or a POST. Neither changes anything."""
+
+    path: str
+    fields: dict[str, str]  # of the query and the form; a file's name is under "FIELD.name"
+
+
+Pages = Callable[[PageRequest], Reply]
 
 
 def serve_http(listener: socket.socket, security: Security, pages: Pages) -> None:
-    """Answer GET requests from threads."""
+    """Answer requests from threads."""
     context = load_tls(security.tls) if security.tls else None
     # Otherwise a web site could point its own name at loopback, and read the corpus.
     local_only = not (security.token or context) and _is_local(listener.getsockname()[0])
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
+        responses = {**BaseHTTPRequestHandler.responses, HTTPStatus.REQUEST_URI_TOO_LONG: _TOO_LONG}
 
         def do_GET(self) -> None:
             try:
                 body, status, kind = self._reply()
             except Exception:
-                log.exception("bug", extra={"fields": {"method": "GET"}})
+                log.exception("bug", extra={"fields": {"method": self.command}})
                 body, status, kind = Reply("The server met a bug. See its log.", 500)
             data = body.encode(errors="replace")
             self.send_response(status)
@@ -58,13 +73,19 @@ def serve_http(listener: socket.socket, security: Security, pages: Pages) -> Non
             self.end_headers()
             self.wfile.write(data)
 
+        do_POST = do_GET
+
         def _reply(self) -> Reply:
             if not security.admits(_as_bearer(self.headers.get("Authorization", ""))):
                 return Reply("Give the token as a password, or as Authorization: Bearer TOKEN", 401)
             if local_only and not _is_local(self.headers.get("Host", "localhost")):
                 return Reply("Without a token, ask for localhost or its address.", 403)
             url = urlsplit(self.path)
-            return pages(url.path, dict(parse_qsl(url.query)))
+            length = self.headers.get("Content-Length", "0")
+            if not re.fullmatch(r"[0-9]{1,12}", length) or int(length) > _LARGEST_FORM:
+                return Reply(_TOO_LARGE, 413)
+            form = _form(self.headers.get("Content-Type", ""), self.rfile.read(int(length)))
+            return pages(PageRequest(url.path, dict(parse_qsl(url.query)) | form))
 
         def log_message(self, *_: Any) -> None:
             """Requests are not worth a line each."""
@@ -82,6 +103,19 @@ def serve_http(listener: socket.socket, security: Security, pages: Pages) -> Non
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def _form(kind: str, body: bytes) -> dict[str, str]:
+    if not kind.startswith("multipart/form-data"):
+        return dict(parse_qsl(body.decode(errors="replace")))
+    head = f"Content-Type: {kind}\r\n\r\n".encode(errors="replace")
+    fields = {}
+    for part in BytesParser(policy=policy.HTTP).parsebytes(head + body).iter_parts():
+        name = str(part.get_param("name", "", "content-disposition"))
+        data = part.get_payload(decode=True)
+        fields[name] = data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else ""
+        fields[f"{name}.name"] = part.get_filename("")
+    return fields
 
 
 def _as_bearer(authorization: str) -> str | bytes:

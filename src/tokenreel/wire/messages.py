@@ -40,6 +40,15 @@ def fields_of(value: Any) -> Any:
     return [fields_of(item) for item in value] if isinstance(value, MutableSequence) else value
 
 
+def all_fields_of(value: Any) -> Any:
+    """Likewise, with those that are at their defaults too."""
+    if isinstance(value, Message):
+        return {f.name: all_fields_of(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
+    if isinstance(value, MutableSequence):
+        return list(map(all_fields_of, value))
+    return fields_of(value)
+
+
 def as_fields(value: Value) -> dict[str, Any]:
     """The arguments that make a value's message."""
     special: dict[type, Callable[[Any], Any]] = {Plan: plan_message, Cursor: cursor_message}

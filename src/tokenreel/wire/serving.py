@@ -19,7 +19,7 @@ from prometheus_client.core import Metric
 from tokenreel.errors import UsageError
 from tokenreel.wire.channel import SERVER_OPTIONS, split_address
 from tokenreel.wire.guard import Guard, Parser
-from tokenreel.wire.http import Reply, serve_http
+from tokenreel.wire.http import PageRequest, Reply, serve_http
 from tokenreel.wire.logs import event
 from tokenreel.wire.metrics import exposition
 from tokenreel.wire.security import Security, read_tls
@@ -44,7 +44,7 @@ class Service(Protocol):
 
     def metrics(self) -> Iterable[Metric]: ...
 
-    def page(self, path: str, query: dict[str, str]) -> Reply: ...
+    def page(self, request: PageRequest) -> Reply: ...
 
     async def background(self, set_health: SetHealth) -> None:
         """Runs once calls are accepted."""
@@ -84,10 +84,10 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _page(service: Service, path: str, query: dict[str, str]) -> Reply:
-    if path == "/metrics":
+def _page(service: Service, request: PageRequest) -> Reply:
+    if request.path == "/metrics":
         return Reply(exposition(service.metrics), kind="text/plain; version=0.0.4")
-    return service.page(path, query)
+    return service.page(request)
 
 
 async def _serve(service: Service, endpoint: Endpoint, ready: Callable[[Endpoint], None]) -> None:

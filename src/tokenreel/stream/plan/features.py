@@ -13,8 +13,9 @@ COUNT_TARGETS = "count_targets"  # a server answers CountTargets
 FORECAST = "forecast"  # it answers ForecastRun
 LOCATE_MANY = "locate_many"  # its LocateDocument takes `wanted`
 RAMPS = "ramps"  # a schedule or an amendment has a ramp, or an amendment has a schedule
+RUNS = "runs"  # it answers ListRuns
 MASKS = "masks"  # a source has loss masks
-FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, FORECAST, LOCATE_MANY, MASKS, RAMPS])
+FEATURES = frozenset([*_ADDED_SETTINGS, COUNT_TARGETS, FORECAST, LOCATE_MANY, MASKS, RAMPS, RUNS])
 
 
 def needed_by(run: Settings | Plan) -> frozenset[str]:

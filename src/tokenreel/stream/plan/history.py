@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenreel.stream.plan.ordering import Ordering
-from tokenreel.stream.plan.plan import Phase
+from tokenreel.stream.plan.orderings import ordering_of
+from tokenreel.stream.plan.plan import Phase, Plan
 from tokenreel.values import Value
+from tokenreel.wording import listed
 
 
 class Milestone(Value, frozen=True):
@@ -29,6 +31,25 @@ def history(ordering: Ordering) -> list[Milestone]:
         if step < timeline.steps and present.get(name) != value:
             by_step.setdefault(step, {})[name] = present[name] = value
     return [Milestone(s, ordering.tokens(range(s)), by_step[s]) for s in sorted(by_step)]
+
+
+def mix_at(plan: Plan, step: int) -> dict[str, float]:
+    """Each source's share of the rows."""
+    timeline = ordering_of(plan).timeline
+    begun = (p for p in plan.phases[::-1] if p.weights and timeline.step_touching(p.start) <= step)
+    return shares(plan.names, next(begun, plan.phases[0]))
+
+
+def described(name: str, value: Any) -> str:
+    """One of a milestone's changes, in words."""
+    if name == "weights":
+        return f"weights {listed(f'{source} {share:.1%}' for source, share in value.items())}"
+    if name == "rows":
+        sizes = (f"{source}, now {rows:,} rows" for source, rows in value.items())
+        return f"takes in {listed(sizes)}"
+    if name == "quarantine":
+        return f"quarantine {listed((f'{source}:{number}' for source, number in value), most=3)}"
+    return f"skip steps {value[0]}:{value[1]}" if name == "skip" else f"{name} {value}"
 
 
 def _changes(ordering: Ordering) -> Iterator[tuple[int, str, Any]]:

@@ -12,7 +12,6 @@ from tokenreel.stream.layouts import LAYOUTS
 from tokenreel.stream.plan import following, lengths, listed
 from tokenreel.stream.plan.sources import named_sources
 from tokenreel.stream.settings import (
-    DECLARED,
     MAX_BATCH_ROWS,
     MAX_PHASES,
     MAX_SOURCES,
@@ -21,7 +20,6 @@ from tokenreel.stream.settings import (
     check_weights,
 )
 from tokenreel.values import check_text, convert, plain
-from tokenreel.wording import suggest
 
 Given = Settings | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -38,11 +36,6 @@ def make_settings(base: Given, overrides: Mapping[str, Any]) -> Settings:
     """Checked settings, from a value or a file with `overrides` on top."""
     what = str(base) if isinstance(base, str | os.PathLike) else "settings"
     fields = settings_fields(base) | dict(overrides)
-    for name, setting in DECLARED.items():
-        value = fields.get(name)
-        if setting.choices and value is not None and value not in setting.choices:
-            hint = suggest(str(value), setting.choices)
-            raise UsageError(f"{what}: {name} cannot be {value!r}. {hint}")
     settings = convert(fields, Settings, what)
     check_text(settings, what)
     check_settings(settings)

@@ -1,7 +1,7 @@
 """A run's saved state, and whether it may be resumed with the settings given now."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,7 +17,7 @@ from tokenreel.stream.plan.rules import check_settings
 from tokenreel.stream.plan.sources import SourceRef, named_sources
 from tokenreel.stream.plan.written import as_written
 from tokenreel.stream.settings import Resume, Settings, resumed_as, whole_seq_len
-from tokenreel.values import Value, convert, plain
+from tokenreel.values import Value, convert, plain, reworded
 
 _LATEST_FORMAT = 2
 
@@ -64,11 +64,23 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     except (msgspec.DecodeError, TokenreelError) as error:
         if unknown := re.search(r"unknown field (`.*?`)", str(error)):
             raise _too_new(unknown[1]) from None
-        raise UsageError(f"{what}: {error}") from None
+        raise UsageError(f"{what}: {reworded(error)}") from None
     if fields.format > _format_for(saved):
         raise _too_new(f"a feature of format version {fields.format}")
     saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
     return saved, Cursor(fields.seed, fields.epoch, fields.offset)
+
+
+def states_in(content: object) -> Iterator[Any]:
+    """Each state in a checkpoint's nested values."""
+    if isinstance(content, Mapping):
+        if content.keys() >= STATE_KEYS:
+            yield content
+            return
+        content = list(content.values())
+    if isinstance(content, list | tuple):
+        for item in content:
+            yield from states_in(item)
 
 
 def basis_for(settings: Settings, saved: Plan | None) -> Settings | Plan:
