@@ -44,23 +44,23 @@ def run_metrics(runs: Sequence[pb.Run]) -> Iterator[Metric]:
     every = [one for run in runs for one in (run, *run.held_out) if one.state != "streaming"]
     labelled = [((run.name, run.dataset, run.split), run) for run in every]
     names = ["run", "dataset", "split"]
-    for field, text in (
-        ("step", "The step that the training loop is at."),
-        ("tokens_per_second", "Over all ranks."),
+    for name, field, text in (
+        ("tokenreel_run_step", "step", "The step that the training loop is at."),
+        ("tokenreel_run_tokens_per_second", "tokens_per_second", "Over all ranks."),
     ):
         rows = ((*labels, getattr(run, field)) for labels, run in labelled)
-        yield gauge(f"tokenreel_run_{field}", text, names, rows)
+        yield gauge(name, text, names, rows)
     ranks = ((*labels, run.ranks * (run.state == "running")) for labels, run in labelled)
     yield gauge("tokenreel_run_ranks", "Ranks that report to this server.", names, ranks)
     mixes = ((*labels, *share) for labels, run in labelled for share in run.mix.items())
     yield gauge("tokenreel_run_mix", "A source's share of the rows.", [*names, "source"], mixes)
-    for field, text in (
-        ("steps_behind", "For a run's slowest ranks."),
-        ("waiting", "The share of their time that they wait for data."),
+    for name, field, text in (
+        ("tokenreel_rank_steps_behind", "steps_behind", "For a run's slowest ranks."),
+        ("tokenreel_rank_waiting", "waiting", "The share of their time that they wait for data."),
     ):
         slow = (
             (*labels, str(rank.rank), getattr(rank, field))
             for labels, run in labelled
             for rank in run.slowest
         )
-        yield gauge(f"tokenreel_rank_{field}", text, [*names, "rank"], slow)
+        yield gauge(name, text, [*names, "rank"], slow)

@@ -300,4 +300,19 @@ def test_the_commands_for_building_and_planning(tmp_path, gpt2):
 
 def test_the_demo(tmp_path):
     command = [sys.executable, PROJECT / "examples" / "demo.py", "--folder", tmp_path]
-    assert "losses are identical" in subprocess.check_output(command, text=True)
+    said = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+    assert "losses are identical" in said.partition("== Result ==")[2]
+    assert '"event"' not in said
+
+
+def test_every_command_has_an_example_that_parses_and_every_setting_its_default():
+    from tokenreel.cli import tokenreel as group
+
+    for name, command in group.commands.items():
+        with command.make_context(name, shlex.split(command.example)) as context:
+            said = " ".join(command.get_help(context).split())
+        assert f"Example: tokenreel {name} {command.example}" in said
+        assert ("Its rows:" in said) == ("--layout" in said) == ("[default: packed]" in said)
+    assert "Give --state" in run("explain", "data", "--step", 3, ok=False).stderr
+    flags = "--seq-len", 1, "--global-batch-size", 1, "--layout", "pack"
+    assert "Choose from: bestfit, doc" in run("plan", "data", *flags, ok=False).stderr

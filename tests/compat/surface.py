@@ -12,18 +12,21 @@ import msgspec
 import tokenreel
 from tests.support import PROJECT
 from tokenreel.builder.api import BackgroundBuild
+from tokenreel.builder.mask_report import MaskReport
 from tokenreel.builder.progress import Progress
 from tokenreel.builder.recipe import HeldOut, Recipe
 from tokenreel.builder.report import Report
-from tokenreel.builder.source_recipe import Fim, SourceRecipe
+from tokenreel.builder.source_recipe import Chat, Fim, SourceRecipe
 from tokenreel.cli import tokenreel as commands
 from tokenreel.curate.selection import Kept, Selection
 from tokenreel.store.origins import Origin
+from tokenreel.store.parts import Part
 from tokenreel.store.snapshot import Info, SplitInfo
 from tokenreel.stream.dataset import Rows
 from tokenreel.stream.inspect.documents import Document
 from tokenreel.stream.inspect.explain import ExplainedRow, Explanation, Piece
 from tokenreel.stream.inspect.locate import Location, Place
+from tokenreel.stream.plan.history import Milestone
 from tokenreel.stream.settings import Change
 from tokenreel.v1 import builder_pb2, data_pb2
 
@@ -31,7 +34,8 @@ RECORDED = Path(__file__).with_name("surface.txt")
 # Programs get these from calls, or write their keys. They need not import them.
 _RESULTS = [BackgroundBuild, Progress, Report, Info, SplitInfo, Origin, Rows]
 _RESULTS += [Explanation, ExplainedRow, Piece, Document, Location, Place, Selection, Kept]
-_KEYS = [Recipe, SourceRecipe, Fim, HeldOut, Change, tokenreel.Settings]
+_RESULTS += [MaskReport, Milestone, Part]
+_KEYS = [Recipe, SourceRecipe, Chat, Fim, HeldOut, Change, tokenreel.Settings]
 _SOURCE = "src", "builder", "dataserver", "trainer"
 _PROTOCOLS = {"__init__", "__iter__", "__len__", "__getitem__", "__enter__"}
 

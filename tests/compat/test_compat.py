@@ -28,10 +28,8 @@ def test_every_public_name_is_recorded():
 def test_a_saved_run_resumes_onto_the_same_rows(path):
     saved, release = json.loads(path.read_text()), path.parents[1]
     with Service("serve", release) as server:
-        for where in (
-            {"dataset": release / "dataset"},
-            {"dataset": "dataset", "server": server.address},
-        ):
+        name = saved.get("dataset", "dataset")
+        for where in ({"dataset": release / name}, {"dataset": name, "server": server.address}):
             with tokenreel.Loader(**where, **saved["arguments"], device="numpy") as loader:
                 loader.load_state_dict(saved["state"])
                 batches = plainly(itertools.islice(loader.forever(), len(saved["batches"])))
@@ -54,3 +52,15 @@ def test_a_dataset_opens_whole_is_rebuilt_the_same_and_can_grow(release, tmp_pat
     write_jsonl(top / "prose-9.jsonl", ["One more."])
     grown = tokenreel.build(recipe=top / "recipe.yaml", out=top / "dataset").info
     assert grown.tokens == old.info.tokens + 10
+
+
+def test_a_view_s_fields_masks_and_checksums_open_whole():
+    release = Path(__file__).with_name("release-0.2")
+    assert "no checksums" not in run("verify", release / "view").stdout
+    sql = (
+        "SELECT id, score FROM documents WHERE source = 'code' AND split = 'train' ORDER BY number"
+    )
+    saved = json.loads((release / "view.json").read_text())
+    assert tokenreel.query(release / "view", sql).to_pylist() == saved["code"]
+    view = tokenreel.open_dataset(release / "view")
+    assert view.loss_mask("chat", "train", 0).tolist() == saved["first_mask"]
