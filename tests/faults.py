@@ -24,7 +24,7 @@ seen = 0
 
 def hook(event, arguments):
     global seen
-    if event not in events or "keep_beating" in threading.current_thread().name:
+    if event not in events or threading.current_thread().name == "tokenreel-beat":
         return
     writes = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if not writes or not str(arguments[0]).startswith(folder):

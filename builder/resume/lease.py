@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +14,7 @@ import msgspec
 from tokenreel.builder.progress import Progress
 from tokenreel.store.beats import holds_its_lock, lease_seconds
 from tokenreel.store.writer import STAGING
+from tokenreel.threads import repeating
 from tokenreel.values import Value
 
 _BEAT_SECONDS = 0.25
@@ -29,29 +30,19 @@ class Beat(Value, frozen=True):
 
 @contextlib.contextmanager
 def heartbeat(staging: Path, progress: Callable[[], Progress]) -> Iterator[None]:
-    done = threading.Event()
+    counts = itertools.count()
 
-    def beat(count: int) -> None:
+    def beat() -> None:
         with contextlib.suppress(OSError):  # the disk is full, or the folder has been taken
-            value = Beat(socket.gethostname(), os.getpid(), count, locked, progress())
+            value = Beat(socket.gethostname(), os.getpid(), next(counts), locked, progress())
             (staging / "beat.part").write_bytes(msgspec.json.encode(value))
             (staging / "beat.part").replace(staging / "beat")
 
-    def keep_beating() -> None:
-        count = 0
-        while not done.wait(_BEAT_SECONDS):
-            beat(count := count + 1)
-
     with (staging / "lock").open("wb") as lock:
         locked = _lock(lock.fileno())
-        beat(0)
-        thread = threading.Thread(target=keep_beating, daemon=True)
-        thread.start()
-        try:
+        beat()
+        with repeating(beat, lambda: _BEAT_SECONDS):
             yield
-        finally:
-            done.set()
-            thread.join()
 
 
 class Watcher:

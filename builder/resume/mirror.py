@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from tokenreel.store.records import read_head
 from tokenreel.store.remote.bucket import HASTY, Bucket
 from tokenreel.store.remote.places import Folder, Place, head_of, open_place
 from tokenreel.store.remote.transfer import copy_dataset
+from tokenreel.threads import repeating
 from tokenreel.wording import listed
 
 _SAVE_SECONDS = 2  # or four times as long as the last save took
@@ -35,8 +35,7 @@ class Mirror:
         self._place = open_place(where) if where else None
         self._hasty_place = open_place(where, HASTY) if where else None
         self._present: dict[str, int] = {}
-        self._closed = threading.Event()
-        self._beating: threading.Thread | None = None
+        self._beating = contextlib.ExitStack()
         self.policy = FilePolicy()
         if bucket:  # the driver opens the dataset for its counts, and reads no shard
             from tokenreel.store.remote.cache import Cache
@@ -80,49 +79,46 @@ class Mirror:
     def saving(self, force: bool) -> Iterator[None]:
         """Once under way, a failure to save does not stop the build: the last save tries again."""
         self.save(force)
-        done = threading.Event()
-        if self._place and not self._beating:
-            self._beat()
-            self._beating = threading.Thread(target=self._keep_beating, daemon=True)
-            self._beating.start()
-
-        def keep_saving() -> None:
-            took = 0.0
-            while self._place and not done.wait(max(_SAVE_SECONDS, 4 * took)):
-                started = time.monotonic()
-                try:
-                    self._save_to(self._hasty_place)
-                except (TokenreelError, OSError) as error:
-                    self._note(f"could not save to {self._place} yet: {error}")
-                took = time.monotonic() - started
-
-        thread = threading.Thread(target=keep_saving, daemon=True)
-        thread.start()
-        try:
+        if not (place := self._hasty_place):
             yield
-        finally:
-            done.set()
-            thread.join()
+            return
+        took = 0.0
+
+        def save() -> None:
+            nonlocal took
+            started = time.monotonic()
+            try:
+                self._save_to(place)
+            except (TokenreelError, OSError) as error:
+                self._note(f"could not save to {self._place} yet: {error}")
+            took = time.monotonic() - started
+
+        self._beating.close()
+        self._beating.enter_context(_beating_in(place))  # through the last save too
+        with repeating(save, lambda: max(_SAVE_SECONDS, 4 * took)):
+            yield
 
     def close(self) -> None:
-        self._closed.set()
-        if self._beating and self._hasty_place:
-            self._beating.join()
-            with contextlib.suppress(TokenreelError, OSError):
-                self._hasty_place.delete(COPY_BEAT)
-
-    def _keep_beating(self) -> None:
-        while not self._closed.wait(_BEAT_SECONDS):
-            self._beat()
-
-    def _beat(self) -> None:
-        assert self._hasty_place
-        now = b"%010d" % time.time()
-        with contextlib.suppress(TokenreelError, OSError):
-            self._hasty_place.write(COPY_BEAT, lambda: [now], len(now))
+        self._beating.close()
 
     def _is_local(self, file: File) -> bool:
         return not self._bucket or _is_small(file)
+
+
+@contextlib.contextmanager
+def _beating_in(place: Place) -> Iterator[None]:
+    def beat() -> None:
+        now = b"%010d" % time.time()
+        with contextlib.suppress(TokenreelError, OSError):
+            place.write(COPY_BEAT, lambda: [now], len(now))
+
+    beat()
+    try:
+        with repeating(beat, lambda: _BEAT_SECONDS):
+            yield
+    finally:
+        with contextlib.suppress(TokenreelError, OSError):
+            place.delete(COPY_BEAT)
 
 
 def _is_small(file: File) -> bool:

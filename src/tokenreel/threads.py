@@ -3,13 +3,14 @@
 Their calls see the context variables of the thread that gave them.
 """
 
+import contextlib
 import contextvars
 import functools
 import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
@@ -115,3 +116,21 @@ def _start(work: Callable[[], None]) -> threading.Thread | None:
     except RuntimeError:
         return None
     return thread
+
+
+@contextlib.contextmanager
+def repeating(action: Callable[[], object], pause: Callable[[], float]) -> Iterator[None]:
+    """A thread that pauses and then acts, again and again, until the block ends."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(pause()):
+            action()
+
+    thread = threading.Thread(target=repeat, name=f"tokenreel-{action.__name__}", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -116,12 +116,17 @@ def test_data_requests(stub, data):
         sha256 = hashlib.sha256(plan.SerializeToString(deterministic=True)).digest()
         stub.ResolvePlan(pb.ResolvePlanRequest(dataset="mix", plan=plan))
         request = pb.PullBatchesRequest(stream={"dataset": "mix"}, plan_sha256=sha256)
+    elif method.name == "ReportProgress":
+        plan = stub.ResolvePlan(new_run).plan.SerializeToString()
+        request = pb.ReportProgressRequest(run="a", split="train", world_size=1, plan=plan)
     elif hasattr(request, "plan") and (method.server_streaming or data.draw(st.booleans())):
         request.plan.CopyFrom(stub.ResolvePlan(new_run).plan)
     inner = [getattr(request, f.name) for f, _ in request.ListFields() if f.message_type]
     for _ in range(data.draw(st.integers(1, 3))):
         mutate(data.draw, data.draw(st.sampled_from([request, *inner, *inner])))
     assert answers_cleanly(stub, method, request)
+    if method.name == "ReportProgress":
+        stub.ListRuns(pb.ListRunsRequest())
 
 
 @pytest.mark.parametrize(

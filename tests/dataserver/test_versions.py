@@ -52,7 +52,7 @@ def messages_in(message):
 def test_a_server_refuses_an_unknown_field_at_any_depth_of_any_request(server, plan, method):
     kind, names = GetMessageClass(method.input_type), method.input_type.fields_by_name
     bases = [{key: value} for key, value in (("plan", plan), ("settings", plan.settings))]
-    bases = bases if "dataset" in names else []
+    bases = bases if "dataset" in names and method.name != "ReportProgress" else []  # as bytes
     for basis in [basis for basis in bases if basis.keys() <= set(names)] or [{}]:
         fields = basis | {"dataset": "mix"} if "dataset" in names else {}
         if "stream" in names:

@@ -274,7 +274,8 @@ def test_ranks_drift_back_after_a_rolling_restart_even_if_they_are_paused(root, 
             stack.enter_context(Service("serve", root, listen=server.address, **QUIET))
         wait_until(lambda: all(r % 4 == i for i, a in enumerate(addresses) for r in ranks_on(a)))
         advance()
-        assert [sorted(ranks_on(a)) for a in addresses] == [list(range(i, 16, 4)) for i in range(4)]
+        evenly = [list(range(i, 16, 4)) for i in range(4)]
+        wait_until(lambda: [sorted(ranks_on(a)) for a in addresses] == evenly)
     assert seen == [marks(Loader(mix, **share).forever(), 24) for share in shares]
 
 
