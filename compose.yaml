@@ -30,6 +30,7 @@ x-server: &server
       exec tokenreel serve /data --listen 0.0.0.0:50051 --http 0.0.0.0:9090 --verify sha256 $$private
   environment:
     TOKENREEL_BIND: ${TOKENREEL_BIND:-127.0.0.1}
+    TOKENREEL_LOCAL_PAGE: "1"
     TOKENREEL_TOKEN: ${TOKENREEL_TOKEN:-}
   volumes: ["data:/data:ro", "cache:/home/tokenreel/.cache"]
   healthcheck:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import Metric
 
 from tokenreel.dataserver.plans import Plans
-from tokenreel.dataserver.runs import Heard, summaries
+from tokenreel.dataserver.summaries import Heard, summaries
 from tokenreel.errors import TokenreelError
 from tokenreel.stream.plan.history import mix_at
 from tokenreel.v1 import data_pb2 as pb

@@ -77,8 +77,9 @@ class Browser:
                 self._call("Runtime.evaluate", expression=arrived).get("result", {}).get("value")
             )
         )
-        assert not self.evaluate("document.querySelectorAll('script, img').length")
-        return self.evaluate("document.body.innerText")
+        text = self.evaluate("document.body.innerText")
+        assert not self.evaluate("document.querySelectorAll('script, img').length"), text
+        return text
 
     def _call(self, method, **params):
         number = next(self._numbers)

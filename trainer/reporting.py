@@ -37,6 +37,7 @@ class Reporter:
         self._max_steps = max_steps
         self._interval = min(max(prefetcher.pace.share.world_size / _REPORTS_A_SECOND, 2), 8)
         self._samples = deque([self._sample()], maxlen=round(_RATE_SECONDS / self._interval))
+        self._stepped = time.monotonic()  # when a step was last seen to have ended
         self._process = os.getpid()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tokenreel-report", daemon=True)
@@ -61,6 +62,8 @@ class Reporter:
     def _report(self, timeout: float) -> None:
         position = self._position
         then, now = self._samples[0], self._sample()
+        if now.steps != self._samples[-1].steps:
+            self._stepped = now.time
         self._samples.append(now)
         seconds = max(now.time - then.time, 1e-3)
         steps_per_second = (now.steps - then.steps) / seconds
@@ -71,6 +74,7 @@ class Reporter:
             "steps_per_second": steps_per_second,
             "tokens_per_second": steps_per_second * step_tokens,
             "waiting": min(max(now.waited - then.waited, 0) / seconds, 1),
+            "idle_seconds": now.time - self._stepped,
             "interval_seconds": self._interval,
             "ended": self._closed.is_set() or position.finished,
         }

@@ -10,6 +10,7 @@ from tokenreel.dataserver.live import Live
 from tokenreel.dataserver.plans import Plans
 from tokenreel.dataserver.remote_root import RemoteRoot
 from tokenreel.dataserver.root import Root
+from tokenreel.dataserver.summaries import state_in_words
 from tokenreel.dataserver.web.datasets import datasets_page
 from tokenreel.dataserver.web.documents import documents_page, quarantine_command
 from tokenreel.dataserver.web.step import StepViewer, whole_characters
@@ -39,6 +40,7 @@ class Pages:
         )
         self._templates.globals |= {
             "link": lambda path, **query: f"{path}?{urlencode(query)}",
+            "state_in_words": state_in_words,
             "described": described,
             "quarantine_command": quarantine_command,
             "whole_characters": whole_characters,

@@ -20,8 +20,8 @@ from tokenreel.stream.plan.plan import Plan
 from tokenreel.stream.plan.resolve import resolve
 from tokenreel.stream.plan.rules import make_settings
 from tokenreel.stream.plan.state import read_state, states_in
+from tokenreel.stream.settings import MAX_BATCH_ROWS
 from tokenreel.v1 import data_pb2 as pb
-from tokenreel.values import convert
 
 _ROWS = 16  # on a page
 _MOST_TRIED = 50  # other datasets, to find the one that a state is of
@@ -33,8 +33,8 @@ class _Chosen(NamedTuple):
     title: str
     dataset: str
     plan: Plan
-    latest: int | Cursor = 0  # where it has got to
-    world_size: int = 1
+    reached: int | Cursor | None = None  # where it has got to, if it has begun
+    world_size: int = 0  # if that is known
 
 
 class StepViewer(NamedTuple):
@@ -47,25 +47,32 @@ class StepViewer(NamedTuple):
 
     def fill(self, form: dict[str, str], values: dict[str, Any]) -> None:
         """`form` is changed to what the next request is to send."""
-        if go := form.pop("go", ""):  # a button for another step, or other rows
-            form["step"], _, form["first_row"] = go.partition(":")
+        go_step, _, go_row = form.get("go", "").partition(":")  # a button for a step, or rows
+        if go_step and form.get("step"):
+            form["step"] = go_step
         if not (chosen := self._chosen(form)):
             return
-        step = whole_number(form.get("step", ""), "Step")
+        form["dataset"] = chosen.dataset
+        step = whole_number(go_step or form.get("step", ""), "Step")
         world_size = whole_number(form.get("world_size", ""), "World size", 1) or chosen.world_size
+        require(world_size <= MAX_BATCH_ROWS, f"“World size” can be at most {MAX_BATCH_ROWS:,}.")
         bound = self._bound(chosen)
+        reached = chosen.reached
+        if isinstance(reached, Cursor):
+            reached = bound.ordering.step_at(reached)
         if step is None:
-            latest = chosen.latest
-            step = max(
-                (latest if isinstance(latest, int) else bound.ordering.step_at(latest)) - 1, 0
-            )
-        form |= {"dataset": chosen.dataset, "step": str(step), "world_size": str(world_size)}
-        first_row = whole_number(form.get("first_row", ""), "first_row") or 0
-        asked = {"step": step, "world_size": world_size, "first_row": first_row, "page_rows": _ROWS}
-        found = explain(bound, convert(asked, StepQuery, "the form"))
+            delivered = list(bound.ordering.timeline.delivered(range(reached or 0)))
+            step = delivered[-1][-1] if delivered else 0
+        first_row = whole_number(go_row, "row") or 0
+        query = StepQuery(
+            step=step, world_size=world_size or 1, first_row=first_row, page_rows=_ROWS
+        )
+        found = explain(bound, query)
         values |= {
             "title": chosen.title,
             "found": found,
+            "to_come": reached is not None and step >= reached,
+            "has_ranks": world_size > 0,
             "settings": bound.ordering.settings_at(step),
             "history": history(bound.ordering),
             "pins": {pin.name: pin for pin in chosen.plan.pins},
@@ -155,7 +162,10 @@ def _saved(dataset: str, content: object, label: str, title: str) -> _Chosen:
         len(states) == 1,
         f"{label} holds {len(states) or 'no'} loader states as JSON. Give one Loader.state_dict().",
     )
-    plan, cursor = read_state(states[0])
+    try:
+        plan, cursor = read_state(states[0])
+    except UsageError:
+        raise UsageError(f"the state in {label} is damaged. Give it as it was saved.") from None
     return _Chosen(title, dataset, plan, cursor)
 
 

@@ -84,12 +84,29 @@ def _parse_yaml(text: bytes | str) -> Any:
     exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
     try:
-        return yaml.load(text, Loader)
+        return _without_cycles(yaml.load(text, Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"line {line} is not valid YAML: {error.problem}.") from None
+        unclosed = "<stream end>" in str(error.problem)
+        problem = "a bracket is not closed" if unclosed else error.problem
+        raise ValueError(f"line {line} is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _without_cycles(value: Any) -> Any:
+    seen: set[int] = set()
+
+    def check(item: Any, above: frozenset[int]) -> None:
+        if id(item) in above:
+            raise ValueError("a YAML alias stands inside what it names. Write the value out.")
+        if isinstance(item, dict | list) and id(item) not in seen:
+            seen.add(id(item))
+            for inner in item.values() if isinstance(item, dict) else item:
+                check(inner, above | {id(item)})
+
+    check(value, frozenset())
+    return value
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

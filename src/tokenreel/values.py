@@ -28,6 +28,7 @@ _KINDS = {
 _PHRASES = {
     "Expected": "expected",
     ", got ": ", not ",
+    "whole number, not a number": "whole number, with no decimal point",
     "length >= ": "length at least ",
     "length <= ": "length at most ",
     " >= ": " of at least ",

@@ -107,11 +107,12 @@ def test_a_spike_is_traced_from_an_uploaded_state_and_quarantined(browser, site,
     ]
     assert "�" not in text
     text = browser.click("Step →")
-    assert "Step 4 of" in text
+    assert ("Step 4 of" in text, "not reached" in text, "rank 0" in text) == (True, True, False)
 
     command = re.search(r"tokenreel amend .*", text)[0]
     shell(command.replace("HOST:PORT", site.address).replace("RUN", "loader.json"), tmp_path)
     browser.upload("State file", state)
+    browser.fill(Step=4)
     assert "quarantined: blanked" in browser.click("Show")
 
 

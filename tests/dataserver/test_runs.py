@@ -7,7 +7,10 @@ import pytest
 
 from tests.support import SMALL, Service, marks, metric, run, wait_until
 from tokenreel import Loader
-from tokenreel.dataserver.runs import Heard, Runs, summaries
+from tokenreel.dataserver.runs import Runs
+from tokenreel.dataserver.summaries import Heard, merged, summaries
+from tokenreel.stream.plan.history import mix_at
+from tokenreel.stream.plan.state import read_state
 from tokenreel.v1 import data_pb2 as pb
 
 
@@ -73,3 +76,35 @@ def test_4096_ranks_make_a_small_summary_with_the_right_ones_in_it(monkeypatch):
     assert summary()[0].state == "silent"
     now[0] += 15 * 60
     assert summary() == []
+
+
+def test_replicas_and_processes_that_each_hear_some_ranks(monkeypatch):
+    processes, now = [Runs() for _ in range(3)], [1000.0]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+
+    def report(to, rank, world_size, step):
+        fields = {"rank": rank, "world_size": world_size, "step": step, "interval_seconds": 2}
+        processes[to].note(pb.ReportProgressRequest(run="a", **fields), "")
+
+    report(0, 0, 4, 500)
+    now[0] += 60
+    for to, rank, step in ((1, 1, 520), (1, 2, 520), (2, 3, 400)):
+        report(to, rank, 4, step)
+    [run] = merged(summaries(Heard.of(one.described()), []) for one in processes)
+    assert (run.state, run.step, run.ranks) == ("running", 520, 3)
+    slow = [(rank.rank, rank.steps_behind, rank.silent_seconds) for rank in run.slowest[:2]]
+    assert slow == [(0, 20, 60), (3, 120, 0)]
+
+    now[0] += 1
+    report(0, 0, 2, 100)  # it resumes on fewer ranks
+    [run] = summaries(Heard.of(post for one in processes for post in one.described()), [])
+    assert (run.step, run.world_size, [rank.rank for rank in run.slowest]) == (100, 2, [0])
+
+
+def test_a_source_that_has_run_out_leaves_the_mix(mix):
+    settings = {"weights": {"tiny": 3, "prose": 1}, "on_exhausted": "renormalize"}
+    with Loader(mix, seq_len=8, global_batch_size=4, device="numpy", **settings) as loader:
+        plan, _ = read_state(loader.state_dict())
+        last = list(loader.forever())[-2]
+    assert mix_at(plan, 0) == {"prose": 0.25, "tiny": 0.75}
+    assert mix_at(plan, last.step) == dict.fromkeys(last.sources, 1)

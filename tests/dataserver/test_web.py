@@ -79,7 +79,15 @@ def test_bad_queries_get_a_reason(site):
             "no step",
         ),
         ("/step", {"dataset": "odd", "settings": "a" * 70_000}, 414, "Upload a long state"),
+        ("/step", {"dataset": "odd", "settings": "weights: &a {a: *a}"}, 400, "YAML alias"),
         ("/step", {"dataset": "odd", "run": "gone"}, 404, "no longer knows"),
     ):
         status, page = get(site.http, f"{path}?{urlencode(query)}")
         assert (status, reason in page.text, "script" in page.tags) == (expected, True, False)
+
+
+@pytest.mark.parametrize(("token", "status"), [("t", 413), ("wrong", 401)])
+def test_a_large_upload_that_is_refused_gets_its_reply(site, token, status):
+    connection = http.client.HTTPConnection(site.http)
+    connection.request("POST", "/step", bytes(2**25), {"Authorization": f"Bearer {token}"})
+    assert connection.getresponse().status == status

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.support import PROJECT, make_texts, wait_until, write_jsonl
+from tests.dataserver.test_web import get
+from tests.support import PROJECT, make_texts, metric, wait_until, write_jsonl
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
@@ -84,6 +85,10 @@ def test_it_trains_through_a_killed_server_and_a_restart(stack):
     stack("up", "--detach")
     stack.wait_for("step 20 ")
     assert "following the build" in stack.log()
+    page = stack("port", "data-0", "9090").stdout.strip()
+    assert page.startswith("127.0.0.1:")
+    assert [get(page, "/", Host=host)[0] for host in (page, "example.test")] == [200, 403]
+    wait_until(lambda: metric(page, "tokenreel_run_step"))
     docker("kill", stack.inspect("data-0")["Id"])
     stack.wait_for("no answer from data-0")
     stack.wait_for("step 700 ")  # past all that was read ahead

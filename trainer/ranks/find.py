@@ -133,9 +133,10 @@ def job_name(share: Share) -> str:
     """What the ranks of one job have in common, as far as the environment tells."""
     if share.world_size == 1:
         return f"{socket.gethostname()} {os.getpid()}"
-    return " ".join(
-        os.environ.get(key, "") for key in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
-    )
+    keys = "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"
+    one_host = os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1")
+    host = socket.gethostname() if one_host else ""
+    return " ".join([host, *(os.environ.get(key, "") for key in keys)])
 
 
 def run_name(share: Share, dataset: str, plan: Plan) -> str:

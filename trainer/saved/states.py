@@ -51,7 +51,9 @@ def find_state(where: str | os.PathLike[str]) -> Saved:
     except OSError as error:
         raise NotFoundError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not a torch checkpoint, nor valid JSON ({error}).") from None
+        raise UsageError(
+            f"{path} is not a torch checkpoint, nor valid JSON at line {error.lineno}."
+        ) from None
     except Exception:  # unpickling raises many kinds
         states = []
     if len(states) != 1:

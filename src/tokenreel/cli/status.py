@@ -59,7 +59,7 @@ def status(server: str, by_run: bool | None, as_json: bool, security: options.Fi
 
 
 def _show_runs(replies: dict["Replica", Any], as_json: bool) -> None:
-    from tokenreel.dataserver.runs import merged
+    from tokenreel.dataserver.summaries import merged
     from tokenreel.wire.messages import all_fields_of
 
     runs = merged(reply.runs for reply in replies.values())
@@ -70,9 +70,11 @@ def _show_runs(replies: dict["Replica", Any], as_json: bool) -> None:
 
 
 def _run_in_words(run: Any) -> str:
+    from tokenreel.dataserver.summaries import state_in_words
+
     length = f" of {run.max_steps:,}" if run.max_steps else ""
     lines = [
-        f"run {run.name}: {run.dataset} ({run.split}), {run.state}, "
+        f"run {run.name}: {run.dataset} ({run.split}), {state_in_words(run)}, "
         f"{run.ranks:,} of {run.world_size:,} ranks",
         f"  step {run.step:,}{length}, {amount(run.tokens_per_second)} tokens/s",
     ]
@@ -81,7 +83,7 @@ def _run_in_words(run: Any) -> str:
     if run.mix:
         shares = sorted(run.mix.items(), key=lambda item: (-item[1], item[0]))
         lines.append(f"  mix: {listed(f'{name} {share:.1%}' for name, share in shares)}")
-    lines += [f"  {one.split}: step {one.step:,}, {one.state}" for one in run.held_out]
+    lines += [f"  {one.split}: step {one.step:,}, {state_in_words(one)}" for one in run.held_out]
     rows = [
         (
             rank.rank,

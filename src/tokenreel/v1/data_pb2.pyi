@@ -2144,6 +2144,7 @@ class ReportProgressRequest(google.protobuf.message.Message):
     MOVED_FIELD_NUMBER: builtins.int
     PLAN_SHA256_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """As in its streams."""
     job: builtins.str
@@ -2170,6 +2171,8 @@ class ReportProgressRequest(google.protobuf.message.Message):
     """Of its serialized Plan."""
     plan: builtins.bytes
     """That Plan, after `send_plan`."""
+    idle_seconds: builtins.float
+    """About how long the loop has been at this step."""
     def __init__(
         self,
         *,
@@ -2189,8 +2192,9 @@ class ReportProgressRequest(google.protobuf.message.Message):
         moved: builtins.bool = ...,
         plan_sha256: builtins.bytes = ...,
         plan: builtins.bytes = ...,
+        idle_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "ended", b"ended", "interval_seconds", b"interval_seconds", "job", b"job", "max_steps", b"max_steps", "moved", b"moved", "plan", b"plan", "plan_sha256", b"plan_sha256", "rank", b"rank", "run", b"run", "split", b"split", "step", b"step", "steps_per_second", b"steps_per_second", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset", "ended", b"ended", "idle_seconds", b"idle_seconds", "interval_seconds", b"interval_seconds", "job", b"job", "max_steps", b"max_steps", "moved", b"moved", "plan", b"plan", "plan_sha256", b"plan_sha256", "rank", b"rank", "run", b"run", "split", b"split", "step", b"step", "steps_per_second", b"steps_per_second", "tokens_per_second", b"tokens_per_second", "waiting", b"waiting", "world_size", b"world_size"]) -> None: ...
 
 global___ReportProgressRequest = ReportProgressRequest
 
@@ -2276,6 +2280,8 @@ class Run(google.protobuf.message.Message):
     MIX_FIELD_NUMBER: builtins.int
     SLOWEST_FIELD_NUMBER: builtins.int
     HELD_OUT_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    USUAL_LAG_FIELD_NUMBER: builtins.int
     name: builtins.str
     dataset: builtins.str
     split: builtins.str
@@ -2291,6 +2297,10 @@ class Run(google.protobuf.message.Message):
     """How many report to this server."""
     age_seconds: builtins.float
     """Since the latest report."""
+    idle_seconds: builtins.float
+    """About how long it has been at this step."""
+    usual_lag: builtins.int
+    """Ranks report at different moments, so those in step may seem this many steps apart."""
     @property
     def mix(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Each source's share of the rows at this step."""
@@ -2319,8 +2329,10 @@ class Run(google.protobuf.message.Message):
         mix: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         slowest: collections.abc.Iterable[global___SlowRank] | None = ...,
         held_out: collections.abc.Iterable[global___Run] | None = ...,
+        idle_seconds: builtins.float = ...,
+        usual_lag: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "dataset", b"dataset", "held_out", b"held_out", "max_steps", b"max_steps", "mix", b"mix", "name", b"name", "ranks", b"ranks", "slowest", b"slowest", "split", b"split", "state", b"state", "step", b"step", "tokens_per_second", b"tokens_per_second", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "dataset", b"dataset", "held_out", b"held_out", "idle_seconds", b"idle_seconds", "max_steps", b"max_steps", "mix", b"mix", "name", b"name", "ranks", b"ranks", "slowest", b"slowest", "split", b"split", "state", b"state", "step", b"step", "tokens_per_second", b"tokens_per_second", "usual_lag", b"usual_lag", "world_size", b"world_size"]) -> None: ...
 
 global___Run = Run
 

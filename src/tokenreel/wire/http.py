@@ -3,10 +3,12 @@
 import base64
 import contextlib
 import ipaddress
+import os
 import re
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable
 from email import policy
 from email.parser import BytesParser
@@ -24,6 +26,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_LINGER_SECONDS = 1
 _LARGEST_FORM = 2**24
 _TOO_LARGE = "That is over 16 MiB. Upload the loader's state as JSON, and not a whole checkpoint."
 _TOO_LONG = "URI Too Long", "Upload a long state as a file, in the step viewer"
@@ -50,8 +53,10 @@ Pages = Callable[[PageRequest], Reply]
 def serve_http(listener: socket.socket, security: Security, pages: Pages) -> None:
     """Answer requests from threads."""
     context = load_tls(security.tls) if security.tls else None
-    # Otherwise a web site could point its own name at loopback, and read the corpus.
-    local_only = not (security.token or context) and _is_local(listener.getsockname()[0])
+    # Without a check, a web site could point its own name at loopback, and read the corpus.
+    # In a container, the listener is on every address even if its port is published on loopback.
+    on_loopback = _is_local(listener.getsockname()[0]) or os.environ.get("TOKENREEL_LOCAL_PAGE")
+    local_only = not (security.token or context) and on_loopback
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -73,12 +78,19 @@ def serve_http(listener: socket.socket, security: Security, pages: Pages) -> Non
             self.end_headers()
             self.wfile.write(data)
 
-        do_POST = do_GET
+        def do_POST(self) -> None:
+            """Closing with a refused form unread would reset the connection, and lose the reply."""
+            self.do_GET()
+            self.connection.settimeout(_LINGER_SECONDS)
+            deadline = time.monotonic() + self.timeout
+            while time.monotonic() < deadline and self.connection.recv(2**16):
+                pass
 
         def _reply(self) -> Reply:
             if not security.admits(_as_bearer(self.headers.get("Authorization", ""))):
                 return Reply("Give the token as a password, or as Authorization: Bearer TOKEN", 401)
-            if local_only and not _is_local(self.headers.get("Host", "localhost")):
+            scraped = self.path == "/metrics" and not _is_local(listener.getsockname()[0])
+            if local_only and not scraped and not _is_local(self.headers.get("Host", "localhost")):
                 return Reply("Without a token, ask for localhost or its address.", 403)
             url = urlsplit(self.path)
             length = self.headers.get("Content-Length", "0")

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokenreel.stream.plan.ordering import Ordering
 from tokenreel.stream.plan.orderings import ordering_of
 from tokenreel.stream.plan.plan import Phase, Plan
@@ -34,10 +36,16 @@ def history(ordering: Ordering) -> list[Milestone]:
 
 
 def mix_at(plan: Plan, step: int) -> dict[str, float]:
-    """Each source's share of the rows."""
-    timeline = ordering_of(plan).timeline
+    """Each source's share of the rows, without those that have run out and left the mix."""
+    ordering = ordering_of(plan)
+    timeline = ordering.timeline
     begun = (p for p in plan.phases[::-1] if p.weights and timeline.step_touching(p.start) <= step)
-    return shares(plan.names, next(begun, plan.phases[0]))
+    phase = next(begun, plan.phases[0])
+    if plan.settings.on_exhausted == "renormalize" and step < timeline.steps and not plan.growing:
+        left = ordering.counts(timeline.start(step)) < ordering.supply()
+        weights = tuple(w if more else 0 for w, more in zip(phase.weights, left, strict=True))
+        phase = replace(phase, weights=weights)
+    return shares(plan.names, phase)
 
 
 def described(name: str, value: Any) -> str:

@@ -160,7 +160,8 @@ def _as_built(snapshot: Snapshot, build: Build, pin: Pin, settings: Settings) ->
 
 def _changed(snapshot: Snapshot, pin: Pin, now: str) -> MismatchError:
     return MismatchError(
-        f"the data of source {pin.source!r} in dataset {snapshot.root.name!r} has changed, so the "
-        f"cursor would point at other tokens: it was {pin.tokens:,} tokens in {pin.shards} shards, "
-        f"digest {pin.digest[:12]}, and {now}. Use the original dataset, or start a new run."
+        f"the data of source {pin.source!r} in dataset {snapshot.root.name!r} is not what this run "
+        "read: either that is another dataset, or it has changed. The run read "
+        f"{pin.tokens:,} tokens in {pin.shards} shards, digest {pin.digest[:12]}, and {now}. Name "
+        "the run's own dataset, as it was, or start a new run."
     )

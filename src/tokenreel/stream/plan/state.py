@@ -64,7 +64,9 @@ def read_state(state: Mapping[str, Any]) -> tuple[Plan, Cursor]:
     except (msgspec.DecodeError, TokenreelError) as error:
         if unknown := re.search(r"unknown field (`.*?`)", str(error)):
             raise _too_new(unknown[1]) from None
-        raise UsageError(f"{what}: {reworded(error)}") from None
+        malformed = type(error) is msgspec.DecodeError
+        problem = "its `plan` is cut or damaged." if malformed else reworded(error)
+        raise UsageError(f"{what}: {problem}") from None
     if fields.format > _format_for(saved):
         raise _too_new(f"a feature of format version {fields.format}")
     saved = replace(saved, settings=replace(saved.settings, seed=fields.seed))
