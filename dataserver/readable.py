@@ -67,7 +67,7 @@ def answer(plans: Plans, request: Any) -> Any:
     reply = messages.as_fields(question.answer(plans.bound(request), query))
     if question.has_text and not request.raw:
         reply = _escaped(reply)
-    return getattr(pb, f"{question.rpc}Response")(**reply)
+    return messages.message_of(getattr(pb, f"{question.rpc}Response"), reply)
 
 
 def _escaped(value: Any) -> Any:

@@ -67,7 +67,7 @@ class Browser:
     def screenshot(self):
         return base64.b64decode(self._call("Page.captureScreenshot")["data"])
 
-    def _loading(self, action):
+    def _loading(self, action, reloads=1):
         """Gives the text of the page that the action leads to."""
         self.evaluate("document.documentElement.dataset.left = 'yes'")
         action()
@@ -77,6 +77,9 @@ class Browser:
                 self._call("Runtime.evaluate", expression=arrived).get("result", {}).get("value")
             )
         )
+        if reloads and self.evaluate("location.protocol") == "chrome-error:":
+            # On a busy machine, Chromium has been seen to drop a request once.
+            return self._loading(lambda: self._call("Page.reload"), reloads - 1)
         text = self.evaluate("document.body.innerText")
         assert not self.evaluate("document.querySelectorAll('script, img').length"), text
         return text

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from isal import igzip
+
 from tokenreel.builder.inputs.records import MAX_DOCUMENT_BYTES, Blank, Input
 from tokenreel.builder.inputs.signatures import HEAD_BYTES, identify
 from tokenreel.errors import InputError
@@ -28,8 +30,6 @@ _BOMS = {  # UTF-32 first, since its little-endian mark starts with UTF-16's
 
 
 def _gzip(file: Any) -> Any:
-    from isal import igzip
-
     return igzip.IGzipFile(fileobj=file)
 
 

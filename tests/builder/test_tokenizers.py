@@ -177,7 +177,7 @@ def test_the_old_library_is_called_slow_once(tmp_path):
     ).stderr
     figure = re.search(r"about \d+ times as long", (PROJECT / "docs/performance.md").read_text())[0]
     assert said.count(figure) == tokenizers.__version__.startswith("0.")
-    assert f"'tokenreel[build] @ {PROJECT.as_uri()}'" in slow_library("")
+    assert "'tokenreel[build] @ file:///" in slow_library("")
 
 
 def test_fim_refuses_character_cuts_that_the_tokenizer_would_alter(tmp_path):

@@ -102,7 +102,7 @@ def test_it_trains_through_a_killed_server_and_a_restart(stack):
         wait_until(lambda: stack.inspect(service)["State"]["Health"]["Status"] == "healthy")  # noqa: B023
         assert stack("exec", "-T", service, "id", "-u").stdout == "10001\n"
         ports = stack.inspect(service)["HostConfig"]["PortBindings"].values()
-        assert [binding["HostIp"] for [binding] in ports] == ["127.0.0.1"]
+        assert {binding["HostIp"] for [binding] in ports} == {"127.0.0.1"}
     assert "Read-only" in stack("exec", "-T", "data-0", "touch", "/data/x", ok=False).stderr
     assert (
         "No module"

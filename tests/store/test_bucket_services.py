@@ -185,8 +185,10 @@ def test_web_urls_at_cloud_hosts_need_credentials_only_if_they_are_private(tmp_p
 
 
 @pytest.fixture
-def aws(s3, tmp_path, monkeypatch):
+def aws(s3, tmp_path, monkeypatch, request):
     """A folder in place of ~/.aws, with no keys in the environment."""
+    if request.node.get_closest_marker("s3"):
+        pytest.skip("SeaweedFS refuses keys that it does not know")
     put(s3, "a", b"text")
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION"):
         monkeypatch.delenv(f"AWS_{name}")

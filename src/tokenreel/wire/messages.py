@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from msgspec.structs import asdict
 
 from tokenreel.arrays import Ints
@@ -27,6 +28,7 @@ from tokenreel.v1 import data_pb2 as pb
 from tokenreel.values import Value, convert, plain
 
 V = TypeVar("V", bound=Value)
+M = TypeVar("M", bound=Message)
 
 _BY_SOURCE = ("sources", "unfinished")  # of `Info`
 
@@ -54,6 +56,17 @@ def as_fields(value: Value) -> dict[str, Any]:
     special: dict[type, Callable[[Any], Any]] = {Plan: plan_message, Cursor: cursor_message}
     fields = asdict(value).items()
     return {name: (special.get(type(item)) or plain)(item) for name, item in fields}
+
+
+def message_of(kind: type[M], fields: Mapping[str, Any]) -> M:
+    """As `kind(**fields)`, which in protobuf 5 takes no dicts as the values of a map."""
+    arguments = dict(fields)
+    for name, value in fields.items():
+        entry: Any = kind.DESCRIPTOR.fields_by_name[name].message_type
+        if entry and entry.GetOptions().map_entry and (inner := entry.fields[1].message_type):
+            made: Any = GetMessageClass(inner)
+            arguments[name] = {key: message_of(made, item) for key, item in value.items()}
+    return kind(**arguments)
 
 
 def read_value(message: Message, kind: type[V]) -> V:
@@ -139,7 +152,7 @@ def info_message(info: Info) -> pb.Info:
     fields = plain(info) | {"status": info.status.replace("stopped", "building")}
     for key in _BY_SOURCE:
         fields[key] = {name: {"splits": splits} for name, splits in fields[key].items()}
-    return pb.Info(**fields)
+    return message_of(pb.Info, fields)
 
 
 def read_info(message: pb.Info) -> Info:

@@ -66,7 +66,10 @@ class Bucket:
 
         def call(store: Any, watched: Watched) -> dict[str, Listed]:
             after = _just_before(start) if prefix and in_order else ""
-            pages = store.list(folder or None, offset=after or None, chunk_size=1000)
+            inside = len(after) > len(
+                folder
+            )  # after the folder's own name, SeaweedFS lists nothing
+            pages = store.list(folder or None, offset=after if inside else None, chunk_size=1000)
             metas: Iterator[Any] = itertools.chain.from_iterable(watched.each(pages))
             if prefix and in_order:
                 metas = itertools.takewhile(lambda m: m["path"][: len(start)] <= start, metas)
