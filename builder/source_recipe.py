@@ -19,6 +19,7 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Paths = tuple[str, ...] | str
 _Key = Annotated[str, msgspec.Meta(min_length=1)]
 
+INPUT_KEYS = ("inputs", "validation_inputs", "test_inputs")
 RESERVED_VARIABLES = frozenset({"messages", "add_generation_prompt"})  # of a chat template
 
 
@@ -84,7 +85,7 @@ class SourceRecipe(Value, frozen=True, omit_defaults=True):
     separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1000)] | None = None
 
     def __post_init__(self) -> None:
-        for key in ("inputs", "validation_inputs", "test_inputs"):
+        for key in INPUT_KEYS:
             paths = getattr(self, key)
             paths = [paths] if isinstance(paths, str) else paths
             if not all(paths) or any("\0" in path for path in paths):

@@ -1,37 +1,28 @@
 """Expands a recipe's files, folders, globs and Hub datasets into inputs, in a fixed order."""
 
-import fnmatch
 import hashlib
 import itertools
-import json
 import os
 import re
-import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenreel.builder.access import Access
 from tokenreel.builder.inputs import hub, hub_options
+from tokenreel.builder.inputs.folders import Folders, before_wildcards, is_hidden
 from tokenreel.builder.inputs.formats import format_of
 from tokenreel.builder.inputs.records import Input
 from tokenreel.builder.inputs.remote import list_objects
-from tokenreel.builder.inputs.streams import NotData, open_text
 from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import InputError, NotFoundError, UsageError
 from tokenreel.store.manifest import Split
-from tokenreel.wording import file_name, listed
+from tokenreel.wording import listed
 
 _ABOUT = re.compile(r"(readme[\w-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
-_HIDDEN = re.compile(r"\..*|__pycache__|__MACOSX|_SUCCESS|_temporary", re.DOTALL)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|eval)(?![a-z])")
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _MOST_EXAMINED = 5  # files of no known format, for a message
-
-
-def is_hidden(path: str) -> bool:
-    """Whether a folder or a glob passes it over. Spark leaves unfinished work in `_temporary`."""
-    return any(map(_HIDDEN.fullmatch, path.split("/")))
 
 
 def check_places(recipe: Recipe, base: Path, access: Access) -> None:
@@ -44,12 +35,8 @@ def check_places(recipe: Recipe, base: Path, access: Access) -> None:
             elif "://" in pattern:
                 access.remote(pattern)
             else:
-                fixed = re.split(r"[^/]*[*?\[]", os.path.expanduser(pattern))[0]
+                fixed = before_wildcards(os.path.expanduser(pattern))
                 access.local(base / fixed, pattern)
-
-
-def _child(folder: str, name: str) -> str:
-    return name if folder == "." else os.path.join(folder, name)
 
 
 class Listing:
@@ -63,11 +50,12 @@ class Listing:
         access: Access,
         pinned: Mapping[str, str],
     ) -> None:
-        self._base, self._access, self._pinned = base, access, pinned
+        self._base = base
+        self._pinned = pinned
         places = (str(out) if "://" in str(out) else os.path.realpath(out) for out in outs)
         self._outs = tuple(f"{place.rstrip('/')}/" for place in places)  # never read as inputs
         check_places(recipe, base, access)
-        self._real: dict[str, str] = {}  # saves resolving each file of a folder already resolved
+        self._folders = Folders(base, self._outs, access, self._pass)
         self.revisions: dict[str, str] = {}
         self.warnings: list[str] = []
         self.objections: list[str] = []  # why the Hub's datasets would be misread
@@ -101,7 +89,7 @@ class Listing:
             found = list(expand(pattern, source, split))
             if not found:
                 for name in self.passed_over.get("of no known format", [])[:_MOST_EXAMINED]:
-                    self._name_its_kind(name)
+                    self._folders.name_its_kind(name)
                 raise NotFoundError(
                     f"{pattern} holds no file of a known format. Check the path, or name the "
                     "format with --format."
@@ -118,7 +106,8 @@ class Listing:
         )
 
     def _objects(self, url: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
-        objects, fixed = {}, re.split(r"[^/]*[*?\[]", url)[0]
+        objects = {}
+        fixed = before_wildcards(url)
         for name, found in list_objects(url):
             if is_hidden(name[len(fixed) :]):
                 self._pass("hidden", name)
@@ -134,7 +123,7 @@ class Listing:
         self.revisions[key] = commit
         found, config = hub.list_files(wanted, commit, split)
         files = {f"{top}/{file[0]}": file for file in found}
-        fixed = len(re.split(r"[^/]*[*?\[]", wanted.path)[0])
+        fixed = len(before_wildcards(wanted.path))
         for name in [name for name in files if wanted.path and is_hidden(files[name][0][fixed:])]:
             self._pass("hidden", name)
             del files[name]
@@ -154,102 +143,17 @@ class Listing:
 
     def _local(self, pattern: str, source: SourceRecipe, split: Split) -> Iterator[Input]:
         pattern = os.path.expanduser(pattern)
-        path = self._base / pattern
-        if path.is_file():
-            format = source.format or format_of(pattern)
-            if not format:
-                self._name_its_kind(pattern)
-                raise UsageError(
-                    f"cannot tell the format of {pattern} from its name. Name it with --format "
-                    "json, parquet, arrow, csv or text."
-                )
-            yield self._input(pattern, format)
-            return
-        literal = os.path.lexists(path)
-        top, parts = ("/" if os.path.isabs(pattern) else "."), pattern.strip("/").split("/")
-        found = [pattern] if literal else set(self._glob(top, parts, set()))
-        matches = sorted(found, key=lambda name: name.split("/"))
-        if not matches:
-            raise NotFoundError(f"there is no input at {path}. Check the path.")
-        seen: set[str] = set()
-        names = dict.fromkeys(name for match in matches for name in self._walk(match, split, seen))
-        for name, format in self._formats(list(names), source):
-            yield self._input(name, format)
-
-    def _glob(self, name: str, parts: list[str], seen: set[tuple[str, int]]) -> Iterator[str]:
-        """As the `glob` module, but it survives loops of links and lists no forbidden folder."""
-        if not parts:
-            if os.path.lexists(self._base / name):
-                yield name
-            return
-        part, rest = parts[0], parts[1:]
-        if not re.search(r"[*?\[]", part):
-            yield from self._glob(_child(name, part), rest, seen)
-            return
-        real = self._access.local(self._base / name, name)
-        if not os.path.isdir(real) or (real, len(parts)) in seen:
-            return
-        seen.add((real, len(parts)))
-        if part == "**":
-            yield from self._glob(name, rest, seen)
-        for entry in self._entries(real, name):
-            deeper = parts if part == "**" else rest
-            if not fnmatch.fnmatchcase(entry.name, part) or (deeper and not entry.is_dir()):
-                continue
-            if is_hidden(entry.name) and part[0] != entry.name[0]:
-                self._pass("hidden", _child(name, entry.name))
-            else:
-                yield from self._glob(_child(name, entry.name), deeper, seen)
-
-    def _entries(self, real: str, name: str) -> list[os.DirEntry[str]]:
-        try:
-            return sorted(os.scandir(real), key=lambda entry: entry.name)
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error.strerror}.") from None
-
-    def _walk(self, name: str, split: Split, seen: set[str]) -> Iterator[str]:
-        """The files at or under `name`: depth first, by code point."""
-        real = self._access.local(self._base / name, name)
-        if f"{real}/".startswith(self._outs) or real in seen:
-            return
-        if not os.path.isdir(real):
-            yield name
-            return
-        seen.add(real)
-        entries = self._entries(real, name)
-        wanted = self._saved_to_disk(name, [entry.name for entry in entries], split)
-        for entry in entries:
-            child = _child(name, entry.name)
-            if wanted is not None and entry.name not in wanted:
-                self._pass(f"not part of the saved dataset's {split} split", child)
-            elif is_hidden(entry.name):
-                self._pass("hidden", child)
-            elif entry.is_file(follow_symlinks=False):
-                self._real[child] = entry.path
-                yield child
-            else:
-                yield from self._walk(child, split, seen)
-
-    def _saved_to_disk(self, name: str, entries: list[str], split: Split) -> set[str] | None:
-        """The entries to read, if the folder was written by `datasets`' save_to_disk."""
-        if "dataset_dict.json" in entries:
-            wanted = {str(split)}
-        elif "state.json" in entries and "dataset_info.json" in entries:
-            state = Path(self._access.local(self._base / name / "state.json", name))
-            try:
-                wanted = {
-                    file["filename"] for file in json.loads(state.read_bytes())["_data_files"]
-                }
-            except (OSError, ValueError, LookupError, TypeError):
-                raise InputError(f"{name}/state.json does not list its data files.") from None
+        if not (self._base / pattern).is_file():
+            for name, format in self._formats(self._folders.names(pattern, split), source):
+                yield self._folders.input(name, format)
+        elif named := source.format or format_of(pattern):
+            yield self._folders.input(pattern, named)
         else:
-            return None
-        if missing := wanted - set(entries):
-            raise InputError(
-                f"the saved dataset {name} has no {min(missing)}; it has {listed(entries)}. "
-                "Copy it again, or name the folder of one split."
+            self._folders.name_its_kind(pattern)
+            raise UsageError(
+                f"cannot tell the format of {pattern} from its name. Name it with --format "
+                "json, parquet, arrow, csv or text."
             )
-        return wanted
 
     def _formats(self, names: list[str], source: SourceRecipe) -> Iterator[tuple[str, str]]:
         formats = {name: source.format or format_of(name) for name in names}
@@ -263,28 +167,6 @@ class Listing:
                 if has_records and format == "text":
                     self._beside_records.append(name)
                 yield name, format
-
-    def _input(self, name: str, format: str) -> Input:
-        real = self._real.pop(name, None) or self._access.local(self._base / name, name)
-        name = file_name(name)
-        try:
-            info = os.stat(real)
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error.strerror}.") from None
-        if not stat.S_ISREG(info.st_mode):
-            raise InputError(f"{name} is not a regular file. Write its content to one first.")
-        return Input(name, real, info.st_size, str(info.st_mtime_ns), format)
-
-    def _name_its_kind(self, name: str) -> None:
-        """Refuse a local file as an archive, or whatever else its first bytes show it to be."""
-        if "://" not in name:
-            try:
-                with open_text(self._input(name, "text"), None):
-                    pass
-            except NotData:
-                raise
-            except InputError:
-                pass
 
     def _warn_of_held_out(self, inputs: list[Input]) -> None:
         """Code has many files with "test" in their names, so text files need a "train" too."""

@@ -6,12 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenreel.builder.recipe import Recipe
+from tokenreel.builder.source_recipe import INPUT_KEYS
 from tokenreel.errors import MismatchError, NotFoundError, UsageError
 from tokenreel.store.manifest import Manifest
 from tokenreel.values import convert, plain
 from tokenreel.wording import listed
-
-_INPUTS = ("inputs", "validation_inputs", "test_inputs")
 
 
 def with_recorded(root: Path, given: Recipe, manifest: Manifest | None) -> Recipe:
@@ -38,7 +37,7 @@ def with_recorded(root: Path, given: Recipe, manifest: Manifest | None) -> Recip
 def only_new(root: Path, given: Recipe, whole: Recipe, manifest: Manifest) -> Recipe:
     """The whole recipe, but with only the sources and inputs that were given."""
     sources = {
-        name: replace(whole.sources[name], **{key: getattr(source, key) for key in _INPUTS})
+        name: replace(whole.sources[name], **{key: getattr(source, key) for key in INPUT_KEYS})
         for name, source in _named(root, given, manifest).sources.items()
     }
     return replace(whole, sources=sources, validation=None, test=None)
@@ -47,7 +46,7 @@ def only_new(root: Path, given: Recipe, whole: Recipe, manifest: Manifest) -> Re
 def changes_only_inputs(whole: Recipe, manifest: Manifest) -> bool:
     def rest(recipe: dict[str, Any]) -> dict[str, Any]:
         sources = recipe["sources"].items()
-        return recipe | {"sources": {n: one | dict.fromkeys(_INPUTS) for n, one in sources}}
+        return recipe | {"sources": {n: one | dict.fromkeys(INPUT_KEYS) for n, one in sources}}
 
     return rest(whole.canonical()) == rest(manifest.builds[-1].recipe)
 
@@ -66,5 +65,7 @@ def _named(root: Path, given: Recipe, manifest: Manifest) -> Recipe:
 
 
 def _joined(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    inputs = {key: list(dict.fromkeys([*old.get(key, ()), *new.get(key, ())])) for key in _INPUTS}
+    inputs = {
+        key: list(dict.fromkeys([*old.get(key, ()), *new.get(key, ())])) for key in INPUT_KEYS
+    }
     return old | new | inputs

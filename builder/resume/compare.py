@@ -15,15 +15,15 @@ from tokenreel.builder.recipe import Recipe
 from tokenreel.builder.resume import older
 from tokenreel.builder.resume.copies import Originals
 from tokenreel.builder.resume.receipts import (
+    KnownInputs,
     Reading,
     Remaining,
     by_input,
-    known_inputs,
     reads_the_same,
 )
 from tokenreel.builder.resume.rollback import finished_receipts
 from tokenreel.builder.schedule.units import Resume
-from tokenreel.builder.source_recipe import SourceRecipe
+from tokenreel.builder.source_recipe import INPUT_KEYS, SourceRecipe
 from tokenreel.errors import InputError
 from tokenreel.store.manifest import SPLITS, Manifest, Masking, Source, Split
 from tokenreel.store.writer import tokenizer_file
@@ -32,7 +32,7 @@ from tokenreel.values import convert, digest
 Reread = Literal["none", "touched", "all"]  # which inputs to read again, to see if they changed
 
 # A source may gain inputs and fields, and change its share. The rest decides what its tokens are.
-_MAY_CHANGE = ("inputs", "validation_inputs", "test_inputs", "weight", "fields")
+_MAY_CHANGE = (*INPUT_KEYS, "weight", "fields")
 
 
 class Comparison(NamedTuple):
@@ -140,12 +140,12 @@ class _FeedCheck:
     def remaining(
         self, read: Iterable[list[Reading]], inputs: list[Input], originals: Originals | None
     ) -> Remaining:
-        known = known_inputs(inputs)
+        known = KnownInputs(inputs)
         unread = {input.name: input for input in inputs}
         started, resume = [], Resume()
         for readings in read:
             latest = readings[-1]
-            input = known.get(latest.input) or known.get(latest.path)
+            input = known.of(latest)
             if not input or not unread.pop(input.name, None):
                 self._note_unlisted(readings)
                 continue

@@ -8,7 +8,7 @@ from tokenreel.builder.encode.vocabulary import Vocabulary
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Input, Record
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.resume.receipts import by_input, known_inputs, reads_the_same
+from tokenreel.builder.resume.receipts import KnownInputs, by_input, reads_the_same
 from tokenreel.builder.schedule.units import cuts_may_differ
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import MismatchError
@@ -80,9 +80,9 @@ def check_specials(
     for name, feeds in listing.inputs.items():
         receipts = manifest.sources[name].receipts if name in manifest.sources else {}
         for feed, files in receipts.items():
-            known = known_inputs(feeds.get(feed, []))
+            known = KnownInputs(feeds.get(feed, []))
             for readings in by_input(root, files):
-                if input := known.get(readings[-1].input) or known.get(readings[-1].path):
+                if input := known.of(readings[-1]):
                     each = functools.partial(look, input)
                     reads_the_same(input, readings, recipe.sources[name], recipe.seed, each)
 

@@ -91,9 +91,15 @@ class Remaining(NamedTuple):
     size: int  # of all the inputs that are listed, read or not
 
 
-def known_inputs(inputs: Sequence[Input]) -> dict[str, Input]:
-    """By the name or the path that a reading may have."""
-    return {input.path: input for input in inputs} | {input.name: input for input in inputs}
+class KnownInputs:
+    """Those that a feed lists now. A reading finds its own by name, or else by path."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        by_path = {input.path: input for input in inputs}
+        self._inputs = by_path | {input.name: input for input in inputs}
+
+    def of(self, reading: Reading) -> Input | None:
+        return self._inputs.get(reading.input) or self._inputs.get(reading.path)
 
 
 def read_receipt(root: Path, file: File) -> Receipt:

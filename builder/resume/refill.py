@@ -17,7 +17,7 @@ from tokenreel.builder.inputs.formats import place, read_records
 from tokenreel.builder.inputs.listing import Listing
 from tokenreel.builder.inputs.records import Input, Items, Record
 from tokenreel.builder.recipe import Recipe
-from tokenreel.builder.resume.receipts import Reading, known_inputs, read_receipt, reads_as
+from tokenreel.builder.resume.receipts import KnownInputs, Reading, read_receipt, reads_as
 from tokenreel.builder.source_recipe import SourceRecipe
 from tokenreel.errors import MismatchError
 from tokenreel.store.fields import counted, kinds_by_name, without_fields
@@ -108,14 +108,14 @@ def _unit_runs(root: Path, source: Source, feeds: dict[Any, list[Input]]) -> Ite
     for shard in itertools.chain(*source.splits.values()):
         shards.setdefault(unit_of(shard.files["origins"]), []).append(shard)
     for feed, receipts in source.receipts.items():
-        known = known_inputs(feeds[feed])
+        known = KnownInputs(feeds[feed])
         units: list[_Unit] = []
         for number, own in itertools.groupby(receipts, unit_of):
             readings = [one for receipt in own for one in read_receipt(root, receipt).readings]
-            readings = [one for one in readings if one.input in known or one.path in known]
-            paired = [(known.get(one.input) or known[one.path], one) for one in readings]
+            paired = [(input, one) for one in readings if (input := known.of(one))]
             units.append(_Unit(paired, shards.get(number, [])))
-            if number == unit_of(receipts[-1]) or (readings and readings[-1].last):
+            ends_an_input = any(reading.last for _, reading in paired[-1:])
+            if ends_an_input or number == unit_of(receipts[-1]):
                 yield units
                 units = []
 
