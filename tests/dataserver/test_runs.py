@@ -43,6 +43,16 @@ def test_a_run_is_shown_once_at_its_consumed_step_over_replicas_and_an_amendment
         wait_until(lambda: [(r["state"], r["step"]) for r in shown()] == [("ended", 5)])
 
 
+def test_status_says_plainly_that_a_server_is_gone(root):
+    with Service("serve", root) as server:
+        pass
+    shown = run("status", "--server", server.address, ok=False)
+    assert shown.stderr.splitlines()[-1] == (
+        f"error: after 5 s, no answer from {server.address} (Connection refused). Check that the "
+        "server is running there, and that both ends agree about TLS."
+    )
+
+
 def test_4096_ranks_make_a_small_summary_with_the_right_ones_in_it(monkeypatch):
     runs, now = Runs(), [1000.0]
     monkeypatch.setattr(time, "time", lambda: now[0])

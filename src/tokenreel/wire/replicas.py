@@ -18,7 +18,7 @@ from tokenreel.threads import in_background
 from tokenreel.wire.channel import connect, split_address
 from tokenreel.wire.placement import Replica, look_up, preferred
 from tokenreel.wire.security import Security
-from tokenreel.wire.status import refusal, says_retry, work_in
+from tokenreel.wire.status import cause_of, refusal, says_retry, work_in
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -126,7 +126,7 @@ class Replicas(Generic[C]):
             work := work_in(call.initial_metadata())
         ):
             return Failure(replica, f"{replica.address} is still {work}", None)
-        reason = f"no answer from {replica.address} ({error.details()})"
+        reason = f"no answer from {replica.address} ({cause_of(error)})"
         return Failure(replica, reason, None, away=True)
 
     def set_aside(self, failure: Failure) -> None:
@@ -241,10 +241,10 @@ class Replicas(Generic[C]):
 
 def _timed_out(timeout: float, failures: Sequence[Failure]) -> UnavailableError:
     reasons = "; ".join(failure.reason.rstrip(".") for failure in failures)
-    fix = "Put that right, or"
+    fix = "Put that right, or try again. A loader can be given a longer `timeout`."
     if any(failure.away for failure in failures):
-        fix = "Check that the server is running there, and that both ends agree about TLS; or"
-    return UnavailableError(f"after {timeout:g} s, {reasons}. {fix} raise the timeout.")
+        fix = "Check that the server is running there, and that both ends agree about TLS."
+    return UnavailableError(f"after {timeout:g} s, {reasons}. {fix}")
 
 
 def _round(

@@ -1,5 +1,6 @@
 """The one table between tokenreel's errors and gRPC statuses."""
 
+import re
 from typing import Any
 
 import grpc
@@ -16,6 +17,10 @@ _KEY = "tokenreel-error"
 _RETRY = "tokenreel-retry"  # the server itself says to ask again, or elsewhere
 _WORKING = "tokenreel-working-bin"  # sent ahead of a slow reply, with the reason
 _LONGEST_MESSAGE = 2000  # in bytes, each up to three on the wire; clients may refuse 8 KiB
+_BEFORE_A_CAUSE = re.compile(
+    r"^failed to connect to all addresses; last error: \w+: (ipv[46]:\S+: )?"
+    r"(Failed to connect to remote host: )?(connect: )?"
+)
 _CODES: dict[type[errors.TokenreelError], grpc.StatusCode] = {
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     errors.UsageError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -57,6 +62,11 @@ def work_notice(what: str) -> tuple[str, bytes]:
 def work_in(metadata: Any) -> str:
     """What a server has said that it is working on, in a reply's initial metadata."""
     return bytes(dict(metadata or ()).get(_WORKING, b"")).decode(errors="ignore")
+
+
+def cause_of(error: grpc.RpcError) -> str:
+    """Why a connection failed, such as "Connection refused", without gRPC's words around it."""
+    return _BEFORE_A_CAUSE.sub("", error.details() or "")
 
 
 def says_retry(error: grpc.RpcError) -> bool:
