@@ -1,6 +1,7 @@
 """Runs contenders in turn, so that a noisy machine affects them alike."""
 
 import contextlib
+import os
 import re
 import statistics
 import subprocess
@@ -46,6 +47,11 @@ def status(process: int | str, field: str) -> float:
     """One of the sizes in /proc/PID/status, in MB."""
     text = Path(f"/proc/{process}/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", text)[1]) * 1024 / 1e6
+
+
+def cpu_seconds(process: int) -> float:
+    user, system = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def compare(

@@ -1,7 +1,8 @@
 """What a rank holds, and thousands of ranks on one server. It reads /proc.
 
 Two cores cannot run 4,096 loaders. So here each rank is a task with a connection of its own, which
-makes the calls that a resumed loader makes, and asks for steps by the loader's own rule.
+makes the calls that a resumed loader makes, asks for steps by the loader's own rule, and reports
+its progress.
 """
 
 import asyncio
@@ -11,12 +12,14 @@ import random
 import time
 import tracemalloc
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
 import tokenreel
-from benchmarks.measure import Bench, serving, status
+from benchmarks.measure import Bench, cpu_seconds, serving, status
 from benchmarks.reading import ONE_RANK
 from benchmarks.shards import RUN, SOURCES, linked
 from tests.support import children
@@ -35,6 +38,7 @@ _PHASES = 100
 _QUARANTINED = 10_000
 _STEPS = 30
 _STEP_SECONDS = 3
+_REPORT_SECONDS = 8
 _SERVICE = "/tokenreel.v1.DataService"
 
 
@@ -77,19 +81,34 @@ def bench_ranks(bench: Bench) -> None:
     allow_many_files()
     gc.set_threshold(10**6)  # thousands of ranks do not usually share a collector
     with serving(dataset.parent, "--workers=2") as server:
-        firsts, waits = asyncio.run(_run(server.address, dataset.name, sent))
-        peak = sum(status(process, "VmHWM") for process in (server.pid, *children(server)))
+        processes = server.pid, *children(server)
+
+        def cpu() -> float:
+            return sum(map(cpu_seconds, processes))
+
+        seen = asyncio.run(_run(server.address, dataset.name, sent, cpu))
+        peak = sum(status(process, "VmHWM") for process in processes)
     print(
         f"\n{_RANKS:,} streams of a plan of {sent.message.ByteSize() / 1e3:.0f} kB, over "
         f"{_SHARDS:,} shards, on a new server with two workers\n"
-        f"first batches came after {min(firsts):.1f} to {max(firsts):.1f} s\n"
-        f"of the next {_STEPS} steps, {_STEP_SECONDS} s apart, ranks waited for {waits}\n"
+        f"first batches came after {min(seen.firsts):.1f} to {max(seen.firsts):.1f} s\n"
+        f"of the next {_STEPS} steps, {_STEP_SECONDS} s apart, ranks waited for {seen.waits}\n"
+        f"between steps, with reports coming, the server used {seen.resting_cores:.2f} cores\n"
+        f"the summary of {seen.run.ranks:,} ranks took {seen.summary_seconds * 1e3:.0f} ms and "
+        f"{seen.run.ByteSize():,} bytes\n"
         f"the peaks of the server's processes add up to {peak:,.0f} MB"
     )
 
 
-async def _run(address: str, dataset: str, sent: SentPlan) -> tuple[list[float], int]:
-    """The seconds until each rank's first batch, and how often a later one was not there."""
+class _Seen(NamedTuple):
+    firsts: list[float]  # seconds until each rank's first batch
+    waits: int  # how often a later one was not there
+    resting_cores: float  # the server's, while ranks only report
+    summary_seconds: float
+    run: pb.Run
+
+
+async def _run(address: str, dataset: str, sent: SentPlan, cpu: Callable[[], float]) -> _Seen:
     started = time.perf_counter()
     ranks = [_Rank(number, address, dataset, sent) for number in range(_RANKS)]
     async with asyncio.TaskGroup() as tasks:
@@ -101,18 +120,38 @@ async def _run(address: str, dataset: str, sent: SentPlan) -> tuple[list[float],
             waits += sum(not rank.steps for rank in ranks)
             for rank in ranks:
                 await rank.take()
+        resting_cores = await _resting_cores(cpu)
+        summary_seconds, run = await _summary(address)
         for task in fetching:
             task.cancel()
-    return [rank.first_at - started for rank in ranks], waits
+    firsts = [rank.first_at - started for rank in ranks]
+    return _Seen(firsts, waits, resting_cores, summary_seconds, run)
+
+
+async def _resting_cores(cpu: Callable[[], float]) -> float:
+    await asyncio.sleep(_REPORT_SECONDS)  # the last steps are sent
+    before = cpu()
+    await asyncio.sleep(2 * _REPORT_SECONDS)
+    return (cpu() - before) / (2 * _REPORT_SECONDS)
+
+
+async def _summary(address: str) -> tuple[float, pb.Run]:
+    async with grpc.aio.insecure_channel(address, CLIENT_OPTIONS) as channel:
+        await channel.channel_ready()
+        started = time.perf_counter()
+        [run] = (await DataServiceStub(channel).ListRuns(pb.ListRunsRequest())).runs
+        return time.perf_counter() - started, run
 
 
 class _Rank:
     def __init__(self, number: int, address: str, dataset: str, sent: SentPlan) -> None:
         self.steps: deque[int] = deque()
         self.first_at = 0.0
-        self._number = number
+        self._taken = 0
+        self._about = {"run": "large", "dataset": dataset, "rank": number, "world_size": _RANKS}
         self._dataset = dataset
         self._plan = sent.for_stream()
+        self._whole_plan = sent.whole
         self._channel = grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
         self._appetite = Appetite(number, prefetch_steps=None)
         self._changed = asyncio.Condition()
@@ -122,22 +161,42 @@ class _Rank:
             await self._changed.wait_for(lambda: self.steps)
             self.first_at = self.first_at or time.perf_counter()
             self.steps.popleft()
+            self._taken += 1
             self._appetite.took(1)
             self._changed.notify_all()
 
     async def fetch(self) -> None:
-        async with self._channel:
+        async with self._channel, asyncio.TaskGroup() as tasks:
             await self._open()
-            call = self._channel.stream_stream(f"{_SERVICE}/PullBatches")()
-            stream = {"dataset": self._dataset, "rank": self._number, "world_size": _RANKS}
-            request = pb.PullBatchesRequest(stream=stream, plan_sha256=self._plan.sha256)
-            while True:
-                await call.write(request.SerializeToString())
-                if (reply := await call.read()) == SEND_PLAN:
-                    request = pb.PullBatchesRequest(plan=self._plan.data)
-                    continue
-                await self._keep(reply)
-                request = pb.PullBatchesRequest(steps=self._appetite.portion().steps)
+            tasks.create_task(self._report())
+            await self._pull()
+
+    async def _pull(self) -> None:
+        call = self._channel.stream_stream(f"{_SERVICE}/PullBatches")()
+        request = pb.PullBatchesRequest(stream=self._about, plan_sha256=self._plan.sha256)
+        while True:
+            await call.write(request.SerializeToString())
+            if (reply := await call.read()) == SEND_PLAN:
+                request = pb.PullBatchesRequest(plan=self._plan.data)
+                continue
+            await self._keep(reply)
+            request = pb.PullBatchesRequest(steps=self._appetite.portion().steps)
+
+    async def _report(self) -> None:
+        stub = DataServiceStub(self._channel)
+        while True:
+            report = pb.ReportProgressRequest(
+                **self._about,
+                split="train",
+                step=self._taken,
+                steps_per_second=1 / _STEP_SECONDS,
+                interval_seconds=_REPORT_SECONDS,
+                plan_sha256=self._whole_plan.sha256,
+            )
+            if (await stub.ReportProgress(report)).send_plan:
+                report.plan = self._whole_plan.data
+                await stub.ReportProgress(report)
+            await asyncio.sleep(_REPORT_SECONDS)
 
     async def _open(self) -> None:
         stub = DataServiceStub(self._channel)

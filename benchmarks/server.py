@@ -1,13 +1,11 @@
 """A data server with many trainers. It reads /proc."""
 
 import contextlib
-import os
 import time
 from functools import partial
-from pathlib import Path
 
 import tokenreel
-from benchmarks.measure import Bench, compare, serving
+from benchmarks.measure import Bench, compare, cpu_seconds, serving
 from benchmarks.reading import SEQ_LEN
 
 _ROWS, _TRAINERS, _TOKENS = 32, 64, 2**29
@@ -39,9 +37,8 @@ def bench_crowd(bench: Bench) -> None:
 
 def _settled_cpu(process: int) -> float:
     """A process's CPU seconds, once it has gone quiet."""
-    before, ticks = -2, -1
-    while ticks != before:
+    before, seconds = -2.0, -1.0
+    while seconds != before:
         time.sleep(0.1)
-        fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
-        before, ticks = ticks, int(fields[11]) + int(fields[12])
-    return ticks / os.sysconf("SC_CLK_TCK")
+        before, seconds = seconds, cpu_seconds(process)
+    return seconds
