@@ -1,8 +1,9 @@
 """The runs of one server, as its page, its metrics and `tokenreel status` show them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client.core import Metric
 
@@ -14,21 +15,22 @@ from tokenreel.v1 import data_pb2 as pb
 from tokenreel.wire.metrics import gauge
 
 
-class Live(NamedTuple):
+class Live:
     """What the server's processes have posted."""
 
-    posts: Sequence[dict[str, Any]]
+    def __init__(self, posts: Sequence[dict[str, Any]]) -> None:
+        self._posts = posts
 
     def streams(self) -> list[pb.Stream]:
-        return [pb.Stream.FromString(stream) for post in self.posts for stream in post["streams"]]
+        return [pb.Stream.FromString(stream) for post in self._posts for stream in post["streams"]]
 
     def plans(self) -> dict[str, bytes]:
         """Each run's, serialized, unless it is large."""
-        streamed = {run: plan for post in self.posts for run, plan in post["plans"].items()}
-        return streamed | {name: run.plan for name, run in self._heard().items() if run.plan}
+        streamed = {run: plan for post in self._posts for run, plan in post["plans"].items()}
+        return streamed | {name: run.plan for name, run in self._heard.items() if run.plan}
 
     def runs(self, plans: Plans) -> list[pb.Run]:
-        runs = summaries(self._heard(), self.streams())
+        runs = summaries(self._heard, self.streams())
         serialized = self.plans()
         for run in runs:
             with contextlib.suppress(KeyError, TokenreelError):
@@ -36,8 +38,9 @@ class Live(NamedTuple):
                 run.mix.update(mix_at(plan, run.step))
         return runs
 
+    @functools.cached_property
     def _heard(self) -> dict[str, Heard]:
-        return Heard.of(run for post in self.posts for run in post["runs"])
+        return Heard.of(run for post in self._posts for run in post["runs"])
 
 
 def run_metrics(runs: Sequence[pb.Run]) -> Iterator[Metric]:

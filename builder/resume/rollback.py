@@ -11,16 +11,7 @@ from msgspec.structs import replace
 from tokenreel.errors import MismatchError, NotFoundError
 from tokenreel.store.beats import latest_beat, lease_seconds
 from tokenreel.store.fields import counted, without_fields
-from tokenreel.store.manifest import (
-    PASSING_NOTES,
-    Count,
-    Extent,
-    File,
-    Manifest,
-    Shard,
-    Source,
-    Split,
-)
+from tokenreel.store.manifest import Count, Extent, File, Manifest, Shard, Source, Split
 from tokenreel.store.records import Head
 from tokenreel.store.remote.places import Folder, Place, head_of, open_place
 from tokenreel.store.remote.transfer import replace_manifest
@@ -143,7 +134,7 @@ def _finished(place: Place, manifest: Manifest) -> Manifest:
         name: _source_as_it_was(manifest.sources[name], one, build.ends[name])
         for name, one in saved.sources.items()
     }
-    builds = tuple(one.with_notes(dict.fromkeys(PASSING_NOTES, "")) for one in manifest.builds)
+    builds = tuple(one.without_passing_notes() for one in manifest.builds)
     tokenizer = replace(manifest.tokenizer, special_ids=saved.special_ids)
     return replace(
         manifest,

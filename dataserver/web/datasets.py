@@ -8,7 +8,6 @@ from tokenreel.errors import TokenreelError
 from tokenreel.store.array import TokenArray
 from tokenreel.store.beats import beat_of, current_info
 from tokenreel.store.catalog import Catalog
-from tokenreel.store.fields import field_types
 from tokenreel.store.snapshot import Snapshot
 
 
@@ -34,7 +33,7 @@ def _summary(snapshot: Snapshot) -> dict[str, Any]:
         "budgets": {name: one["train"] for name, one in build.budgets.items() if "train" in one},
         "expected_tokens": beat.expected_tokens if beat else 0,
         "appending": info.status != "complete" and header.finished_build is not None,
-        "fields": field_types((snapshot.parent or snapshot).header.sources.values()),
+        "fields": snapshot.field_types,
         "parent": header.parent.path if header.parent else "",
         "selection": json.dumps(header.selection, ensure_ascii=False) if header.selection else "",
         "arrays": arrays,

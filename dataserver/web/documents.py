@@ -9,7 +9,6 @@ from tokenreel.arrays import Ints, by_shard
 from tokenreel.dataserver.web.forms import Fields, whole_number
 from tokenreel.errors import UsageError
 from tokenreel.store.array import TokenArray
-from tokenreel.store.fields import field_types
 from tokenreel.store.finding import find_documents
 from tokenreel.store.origins import Wanted
 from tokenreel.store.parts import Part
@@ -109,7 +108,7 @@ def _shown(snapshot: Snapshot, place: Place, text: Decoder, start: int, length: 
 def field_values(snapshot: Snapshot, array: TokenArray, numbers: Ints) -> list[dict[str, Any]]:
     """Each document's fields that are not null. Without pyarrow, there are none."""
     found: list[dict[str, Any]] = [{} for _ in numbers]
-    if not (types := field_types((snapshot.parent or snapshot).header.sources.values())):
+    if not (types := snapshot.field_types):
         return found
     try:
         from tokenreel.store.field_files import read_fields

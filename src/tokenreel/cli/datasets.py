@@ -130,10 +130,9 @@ def info(folder: str, server: str | None, as_json: bool, security: options.FindS
 
 def show_dataset(snapshot: "Snapshot") -> None:
     from tokenreel.store.beats import current_info
-    from tokenreel.store.fields import field_types
 
     header = snapshot.header
-    types = field_types((snapshot.parent or snapshot).header.sources.values())
+    types = snapshot.field_types
     name = header.tokenizer.name or "unknown"
     facts = {
         "tokenizer": f"{name} ({header.tokenizer.library or 'imported'})",

@@ -19,6 +19,7 @@ from tokenreel.wording import size
 
 if TYPE_CHECKING:
     from tokenreel.stream.inspect.forecast import Forecast, ForecastQuery
+    from tokenreel.stream.plan.plan import Plan
 
 _TIMEOUT = 60
 
@@ -79,7 +80,7 @@ def plan(
             "--prepare and --cache-size need the dataset's folder or URL. Leave out --server.",
         )
         query = ForecastQuery(max_steps, world_size, micro_batch_size)
-        run = _served_forecast(dataset, server, security, asked, saved, query)
+        run = _served_forecast(dataset, server, security, asked, saved, earlier, query)
         if as_json:
             print(json.dumps(plain(run), indent=2))
         else:
@@ -128,14 +129,15 @@ def _served_forecast(
     security: options.FindSecurity,
     asked: Settings,
     saved: Any,
+    earlier: "Plan | None",
     query: "ForecastQuery",
 ) -> "Forecast":
-    from tokenreel.stream.plan.state import read_state, restore_state
+    from tokenreel.stream.plan.state import restore_state
     from tokenreel.trainer.backends.remote import Remote
     from tokenreel.trainer.opening import first_plan
 
     with contextlib.closing(Remote(dataset, server, security(), 0, _TIMEOUT)) as backend:
-        plan = first_plan(backend, asked, read_state(saved)[0] if saved else None, _TIMEOUT)
+        plan = first_plan(backend, asked, earlier, _TIMEOUT)
         forecast: Forecast = backend.ask(restore_state(saved, plan)[0] if saved else plan, query)
     return forecast
 

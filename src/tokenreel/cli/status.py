@@ -40,6 +40,7 @@ _USUAL_LAG = 8  # messages; a loader holds that many, so healthy ranks can diffe
 @options.secured
 def status(server: str, by_run: bool | None, as_json: bool, security: options.FindSecurity) -> None:
     """Show each run's step, speed and mix, and its slowest ranks."""
+    from tokenreel.stream.plan.features import RUNS
     from tokenreel.trainer.backends.client import Client
     from tokenreel.wire.replicas import Replicas
 
@@ -50,7 +51,7 @@ def status(server: str, by_run: bool | None, as_json: bool, security: options.Fi
 
         if by_run or (by_run is None and not as_json):
             try:
-                _show_runs(ask("ListRuns", "runs"), as_json)
+                _show_runs(ask("ListRuns", RUNS), as_json)
                 return
             except MismatchError:  # release 0.1 knows only streams
                 if by_run:

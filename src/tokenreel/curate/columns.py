@@ -10,7 +10,6 @@ import pyarrow as pa
 from tokenreel.curate.documents import Documents
 from tokenreel.curate.run import SavedRun
 from tokenreel.store.field_files import TYPES, read_fields
-from tokenreel.store.fields import column_type, kinds_by_name
 from tokenreel.store.opener import ShardFiles
 from tokenreel.stream.inspect.reads import NEVER
 
@@ -22,17 +21,12 @@ class ColumnGroup(NamedTuple):
     make: Callable[[int], dict[str, Any]]  # for a shard
 
 
-def field_types(stored: Documents) -> dict[str, str]:
-    kinds = kinds_by_name(stored.snapshot.header.sources.values())
-    return {name: column_type(seen) or "text" for name, seen in kinds.items()}
-
-
 def stored_columns(stored: Documents) -> Iterator[ColumnGroup]:
     """The columns that a view takes from its parent."""
     shards = stored.array.shards
     types = {"id": pa.string(), "input": pa.string(), "line": pa.int64()}
     yield ColumnGroup(types, lambda shard: _origins(shards[shard]))
-    fields = field_types(stored)
+    fields = stored.snapshot.field_types
     counts = np.diff(stored.array.document_starts)
     yield ColumnGroup(
         {name: TYPES[kind] for name, kind in fields.items()},

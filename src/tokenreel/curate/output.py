@@ -13,7 +13,6 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from tokenreel.arrays import Ints, bounded_parts, starts_of
-from tokenreel.curate.columns import field_types
 from tokenreel.curate.documents import Documents
 from tokenreel.errors import MismatchError
 from tokenreel.store.cached import claim
@@ -71,7 +70,7 @@ class Output:
         self._shards: dict[str, dict[Split, list[Shard]]] = {}
         self._counts: dict[str, Counter[str]] = {}
         self._masks: dict[str, Masking] = {}
-        self._fields = field_types(stored) if copy else {}
+        self._fields = stored.snapshot.field_types if copy else {}
         sources = stored.snapshot.header.sources.values()
         self._paths = {name: path for source in sources for name, path in counted(source.counts)}
 

@@ -94,8 +94,3 @@ def kinds_by_name(sources: Iterable[Source]) -> dict[str, set[str]]:
         for field, counts in counted(source.counts).items():
             kinds.setdefault(field.name, set()).update(counts)
     return dict(sorted(kinds.items()))
-
-
-def field_types(sources: Iterable[Source]) -> dict[str, str]:
-    """Each field's type, by its name."""
-    return {name: column_type(seen) or "text" for name, seen in kinds_by_name(sources).items()}

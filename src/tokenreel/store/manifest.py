@@ -17,7 +17,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Status = Literal["building", "failed", "cancelled", "complete"]
 # Format 1 gains no keys, so these are kept among a build's `revisions`. See docs/format.md.
 Note = Literal["cuts", "folder", "command", "store", "before"]
-PASSING_NOTES: tuple[Note, ...] = ("folder", "command", "store", "before")  # end with a build
+_PASSING_NOTES: tuple[Note, ...] = ("folder", "command", "store", "before")  # end with a build
 _NOTE = "tokenreel:"
 Dtype = Literal["uint8", "uint16", "uint32", "uint64"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
@@ -113,6 +113,10 @@ class Build(Value, frozen=True):
         """An empty one is removed."""
         revisions = self.revisions | {_NOTE + name: text for name, text in notes.items()}
         return replace(self, revisions={key: text for key, text in revisions.items() if text})
+
+    def without_passing_notes(self) -> "Build":
+        """As it stands in a complete dataset."""
+        return self.with_notes(dict.fromkeys(_PASSING_NOTES, ""))
 
 
 class ParentSplit(Value, frozen=True):

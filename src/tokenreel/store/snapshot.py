@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tokenreel.errors import DataError, NotFoundError
 from tokenreel.store.checksums import checksums_size
+from tokenreel.store.fields import column_type, kinds_by_name
 from tokenreel.store.files import REPAIR
 from tokenreel.store.manifest import SPLITS, Commit, End, Extent, Manifest, Source, Status
 from tokenreel.store.masks import mask_size
@@ -238,6 +239,12 @@ class Snapshot:
             masked=tuple(sorted(manifest.masked)),
             unfinished=unfinished,
         )
+
+    @property
+    def field_types(self) -> dict[str, str]:
+        """Each field's type, by its name. A view has its parent's."""
+        kinds = kinds_by_name((self.parent or self).header.sources.values())
+        return {name: column_type(seen) or "text" for name, seen in kinds.items()}
 
     @property
     def finished_fingerprint(self) -> str:

@@ -16,16 +16,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenreel.store.files import sync, write_file
-from tokenreel.store.manifest import (
-    PASSING_NOTES,
-    Commit,
-    End,
-    File,
-    Manifest,
-    Shard,
-    Split,
-    Status,
-)
+from tokenreel.store.manifest import Commit, End, File, Manifest, Shard, Split, Status
 from tokenreel.store.records import (
     check_name_of,
     encode_check,
@@ -120,7 +111,7 @@ class Writer:
             raise Superseded
         builds = head.manifest.builds
         if status == "complete":
-            builds = tuple(build.with_notes(dict.fromkeys(PASSING_NOTES, "")) for build in builds)
+            builds = tuple(build.without_passing_notes() for build in builds)
         self._append(replace(head.manifest, status=status, error=error, builds=builds))
         self._drop_old_records()
 

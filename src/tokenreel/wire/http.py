@@ -55,7 +55,8 @@ def serve_http(listener: socket.socket, security: Security, pages: Pages) -> Non
     context = load_tls(security.tls) if security.tls else None
     # Without a check, a web site could point its own name at loopback, and read the corpus.
     # In a container, the listener is on every address even if its port is published on loopback.
-    on_loopback = _is_local(listener.getsockname()[0]) or os.environ.get("TOKENREEL_LOCAL_PAGE")
+    listens_locally = _is_local(listener.getsockname()[0])
+    on_loopback = listens_locally or os.environ.get("TOKENREEL_LOCAL_PAGE")
     local_only = not (security.token or context) and on_loopback
 
     class Handler(BaseHTTPRequestHandler):
@@ -89,7 +90,7 @@ def serve_http(listener: socket.socket, security: Security, pages: Pages) -> Non
         def _reply(self) -> Reply:
             if not security.admits(_as_bearer(self.headers.get("Authorization", ""))):
                 return Reply("Give the token as a password, or as Authorization: Bearer TOKEN", 401)
-            scraped = self.path == "/metrics" and not _is_local(listener.getsockname()[0])
+            scraped = self.path == "/metrics" and not listens_locally
             if local_only and not scraped and not _is_local(self.headers.get("Host", "localhost")):
                 return Reply("Without a token, ask for localhost or its address.", 403)
             url = urlsplit(self.path)

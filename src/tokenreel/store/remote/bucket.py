@@ -66,9 +66,8 @@ class Bucket:
 
         def call(store: Any, watched: Watched) -> dict[str, Listed]:
             after = _just_before(start) if prefix and in_order else ""
-            inside = len(after) > len(
-                folder
-            )  # after the folder's own name, SeaweedFS lists nothing
+            # After the folder's own name, SeaweedFS lists nothing.
+            inside = len(after) > len(folder)
             pages = store.list(folder or None, offset=after if inside else None, chunk_size=1000)
             metas: Iterator[Any] = itertools.chain.from_iterable(watched.each(pages))
             if prefix and in_order:
