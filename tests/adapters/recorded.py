@@ -37,3 +37,5 @@ def note(module, inputs):
 torch.nn.modules.module.register_module_forward_pre_hook(note)
 del sys.argv[:3]
 runpy.run_path(sys.argv[0], run_name="__main__")
+sys.stdout.flush()
+os._exit(0)  # the framework may still have its group, whose threads can abort an ordinary exit

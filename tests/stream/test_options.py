@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -296,22 +295,33 @@ def test_recipe_weights_are_not_dropped_silently_and_by_source_keeps_its_pins(tm
         Loader(out, **BASE, sources={"a": "default", "b": f"{out}:default"})
 
 
+_WORKERS_WAIT = """
+import pathlib, sys, time
+while "tokenreel.pool" in sys.orig_argv and not pathlib.Path(__file__).with_name("go").exists():
+    time.sleep(0.01)
+"""
+
+
 def test_streams_flow_while_many_ranks_wait_for_an_index(root, mix, tmp_path):
-    """The processes that derive the index are frozen, so it takes as long as the test likes."""
+    """The process that derives the index waits as it starts, for as long as the test likes."""
     build(write_jsonl(tmp_path / "a.jsonl", ["x"] * 30_000), tmp_path / "root" / "cold")
     shutil.copytree(mix, tmp_path / "root" / "mix")
-    with Service("serve", tmp_path / "root") as server, ThreadPoolExecutor(16) as ranks:
+    (tmp_path / "sitecustomize.py").write_text(_WORKERS_WAIT)
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with (
+        Service("serve", tmp_path / "root", env=variables) as server,
+        ThreadPoolExecutor(16) as ranks,
+    ):
         other = Loader("mix", server=server.address, timeout=20, **BIG).forever()
         expected = marks(Loader(mix, **BIG).forever(), 80)
         assert marks(other, 1) == expected[:1]
         options = BASE | {"server": server.address, "layout": "bestfit", "seq_len": 37}
         opening = [ranks.submit(Loader, "cold", **options) for _ in range(16)]
-        [deriver] = wait_until(lambda: children(server))
-        os.kill(deriver, signal.SIGSTOP)
         try:
+            [deriver] = wait_until(lambda: children(server))
             assert marks(other, 79) == expected[1:]
             assert children(server) == [deriver]
             assert not any(future.done() for future in opening)
         finally:
-            os.kill(deriver, signal.SIGCONT)
+            (tmp_path / "go").touch()
         assert {future.result().epoch_rows for future in opening} == {-(-30_000 // 18)}

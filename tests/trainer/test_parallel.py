@@ -10,7 +10,7 @@ from tests.support import rows_of, run, torchrun
 from tokenreel import Loader
 
 _SCRIPT = """
-import json, sys, tokenreel, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import json, os, sys, tokenreel, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 mesh, said = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), []
 options = {"seq_len": 16, "global_batch_size": 4}
@@ -26,6 +26,7 @@ dcp.save({"loader": loader}, checkpoint_id=f"{sys.argv[2]}/saved")
 json.dump(said, open(f"{sys.argv[2]}/{dist.get_rank()}.json", "w"))
 dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # torch still has the group, whose threads can abort an ordinary exit
 """
 
 

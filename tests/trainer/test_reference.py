@@ -105,6 +105,25 @@ def test_losses_are_finite_on_filler_and_the_same_at_any_world_size(mix, tmp_pat
     assert len(metrics(tmp_path / "one")) == 4
 
 
+_WATCHING_THE_GROUP = """
+import weakref, tokenreel.cli, torch.distributed as dist
+def destroy(as_usual=dist.destroy_process_group):
+    group = weakref.ref(dist.group.WORLD)
+    as_usual()
+    print("kept" if group() else "freed")
+dist.destroy_process_group = destroy
+tokenreel.cli.main()
+"""
+
+
+def test_the_process_group_is_freed_before_its_threads_can_abort_the_exit(mix, tmp_path):
+    (tmp_path / "script.py").write_text(_WATCHING_THE_GROUP)
+    command = "train", mix, *SMALL, "--max-steps", 2, "--out", tmp_path / "run"
+    with torchrun(2, tmp_path / "script.py", *command, stdout=subprocess.PIPE) as job:
+        assert job.communicate()[0].count("freed") == 2
+    assert job.returncode == 0
+
+
 DISAGREE = """
 import sys, torch.distributed as dist, tokenreel
 dist.init_process_group("gloo")

@@ -251,9 +251,10 @@ def test_a_followed_run_can_be_amended_once_its_build_is_finished(mix):
 
 
 _RANKS = """
-import json, sys, torch.distributed as dist, tokenreel
+import json, sys, weakref, torch.distributed as dist, tokenreel
 dist.init_process_group("gloo")
-rank, said = dist.get_rank(), []
+rank, said, kept = dist.get_rank(), [], []
+group = weakref.ref(dist.group.WORLD)
 loader = tokenreel.Loader(sys.argv[1], seq_len=16, global_batch_size=4)
 next(iter(loader))
 for changes in (
@@ -266,9 +267,11 @@ for changes in (
         said.append(loader.amend(**changes))
     except tokenreel.TokenreelError as error:
         said.append(type(error).__name__)
+        kept.append(error)
 json.dump([said, loader.state_dict()], open(f"{sys.argv[2]}/{rank}.json", "w"))
 dist.barrier()
 dist.destroy_process_group()
+assert group() is None, "the errors keep the group, whose threads can abort the exit"
 """
 
 

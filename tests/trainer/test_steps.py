@@ -15,7 +15,7 @@ from tokenreel import Loader, UsageError
 BASE = {"seq_len": 16, "global_batch_size": 4, "device": "numpy"}
 
 _RANKS = """
-import sys, torch, torch.distributed as dist, tokenreel
+import os, sys, torch, torch.distributed as dist, tokenreel
 from tests.trainer.gradients import *
 dist.init_process_group("gloo")
 reductions, all_reduce, results = [], dist.all_reduce, {}
@@ -40,6 +40,7 @@ for name, options in RUNS.items():
 torch.save(results, f"{sys.argv[2]}/{dist.get_rank()}.pt")
 dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # torch still has the group, whose threads can abort an ordinary exit
 """
 
 

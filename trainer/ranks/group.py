@@ -22,7 +22,7 @@ class Group:
     """
 
     def __init__(self, group: Any, device: torch.device | None) -> None:
-        self._group: Any = group or dist.distributed_c10d._get_default_group()
+        self._given = group
         self._gpu = device if device is not None and device.type == "cuda" else None
         self.member = Share(self._group.rank(), self._group.size())
 
@@ -51,6 +51,14 @@ class Group:
             tensor = torch.tensor(count, device="cpu" if "cpu" in kinds or not kinds else kinds[0])
             dist.all_reduce(tensor, group=self._group)
         return int(tensor)
+
+    @property
+    def _group(self) -> Any:
+        """The default one is never kept, since an error's traceback may keep this object.
+
+        A group that outlives destroy_process_group() has threads that can abort the exit.
+        """
+        return self._given or dist.distributed_c10d._get_default_group()
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()

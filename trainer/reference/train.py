@@ -1,6 +1,7 @@
 """The training loop. It runs alone, or on several ranks under torchrun."""
 
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, as DDP would, it keeps the process group for good
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -249,6 +251,7 @@ def _process_group(name: str | None) -> Iterator[torch.device]:
         log.setLevel(logging.WARNING)
     yield device
     dist.barrier()
+    gc.collect()  # the model has the group too, whose threads can abort the exit unless they end
     dist.destroy_process_group()
 
 
