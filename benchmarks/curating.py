@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 import tokenreel
-from benchmarks.measure import QUIET, TOKENREEL, Bench, compare
+from benchmarks.measure import TOKENREEL, Bench, compare
 from tokenreel.curate.search.search import Search, Workers
 from tokenreel.store.field_files import write_fields
 from tokenreel.store.fields import Field
@@ -25,6 +26,13 @@ from tokenreel.store.shard import ShardWriter
 from tokenreel.store.writer import Writer, unit_stem
 
 _SHARD_DOCUMENTS = 100_000
+# A child's peak memory starts at its parent's, so a small process stands between.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def bench_fields(bench: Bench) -> None:
@@ -115,11 +123,9 @@ def bench_search(bench: Bench) -> None:
 
 def _run(*arguments: object) -> tuple[float, float]:
     """A command's seconds, and its peak memory in MB."""
-    started = time.perf_counter()
-    process = subprocess.Popen([*TOKENREEL, *map(str, arguments)], **QUIET)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+    command = [sys.executable, "-c", _LAUNCHER, *TOKENREEL, *map(str, arguments)]
+    seconds, kibibytes = map(float, subprocess.check_output(command).split())
+    return seconds, kibibytes * 1024 / 1e6
 
 
 def _read(dataset: Path, rows: int, seq_len: int) -> float:
