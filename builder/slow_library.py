@@ -3,7 +3,7 @@
 import json
 import shlex
 
-_TIMES_SLOWER = 24  # see "Building" in docs/performance.md
+_TIMES_SLOWER = 21  # see "Building" in docs/performance.md
 
 
 def slow_library(library: str) -> str:
