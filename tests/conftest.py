@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import hypothesis
@@ -24,6 +25,8 @@ for name in ("RANK", "WORLD_SIZE", "SLURM_NTASKS"):
     os.environ.pop(name, None)
 _cache = tempfile.TemporaryDirectory()
 os.environ["TOKENREEL_CACHE"] = _cache.name
+# A background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

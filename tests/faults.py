@@ -40,7 +40,6 @@ def hook(event, arguments):
 
 if action == "count":
     atexit.register(lambda: print(seen))
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 del sys.argv[1:4]
 sys.addaudithook(hook)
 main()
