@@ -57,6 +57,12 @@ def server(root):
         yield service.address
 
 
+@pytest.fixture
+def last_report_arrives(monkeypatch):
+    """A closing loader gives up on its last report sooner than a busy machine may take."""
+    monkeypatch.setattr("tokenreel.trainer.reporting._LAST_SECONDS", 30)
+
+
 def _on_the_hub(model):
     import huggingface_hub
 

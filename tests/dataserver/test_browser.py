@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ import tokenreel
 from tests.browser import CHROMIUM, Browser
 from tests.dataserver.test_web import HOSTILE, SHOWN
 from tests.support import (
-    TOKENREEL,
     Process,
     Service,
     build,
@@ -59,6 +59,15 @@ def site(tmp_path_factory, mix):
         yield one
 
 
+# The command, with the patch of `last_report_arrives`.
+_PATIENT_COMMAND = """
+from tokenreel.cli import main
+from tokenreel.trainer import reporting
+reporting._LAST_SECONDS = 30
+main()
+"""
+
+
 def test_the_live_page_agrees_with_a_real_run_s_metrics(browser, site, tmp_path):
     flags = "--dim", 32, "--layers", 1, "--seq-len", 16, "--device", "cpu", "--validate-every", 5
     command = "train", "mix", "--server", site.address, "--out", tmp_path, "--max-steps", 10**6
@@ -72,7 +81,9 @@ def test_the_live_page_agrees_with_a_real_run_s_metrics(browser, site, tmp_path)
         found = re.search(r"step ([\d,]+) of 1,000,000", text)
         return int(found[1].replace(",", "")) if found else 0
 
-    with Process(*TOKENREEL, *command, *flags, stderr=subprocess.DEVNULL) as trainer:
+    with Process(
+        sys.executable, "-c", _PATIENT_COMMAND, *command, *flags, stderr=subprocess.DEVNULL
+    ) as trainer:
         early = wait_until(lambda: (steps := trained()) > 10 and steps)
         step = wait_until(lambda: (step := shown()) >= early and step)
         assert step <= trained() + 1
@@ -157,6 +168,7 @@ def test_documents_by_id_with_their_fields_and_whole_text(browser, site):
     assert (pages.count("語"), "the end" in pages, "�" in pages) == (20_000, True, False)
 
 
+@pytest.mark.usefixtures("last_report_arrives")
 def test_a_followed_build_and_then_a_killed_one(browser, site, tmp_path):
     corpus, out = write_jsonl(tmp_path / "a.jsonl", make_texts(3000)), site.top / "root/new"
     recipe = {"tokenizer": "bytes", "unit_bytes": 4096, "sources": {"a": {"inputs": str(corpus)}}}

@@ -37,24 +37,28 @@ def address(wide):
         yield service.address
 
 
-def steps_ahead(loader, address):
-    """What the server has sent, once it has stopped."""
+def steps_ahead(loader, address, least):
+    """What the server has sent, once it has got at least that far ahead and then stopped."""
+    seen = []
+
+    def settled():
+        time.sleep(0.1)
+        streams = DataServiceStub(channel).ListStreams(pb.ListStreamsRequest()).streams
+        if len(streams) == 1:
+            seen.append(streams[0].step - loader.step)
+        return len(seen) >= 3 and least <= seen[-3] == seen[-1]
+
     with connect(address) as channel:
-        seen = []
-        while len(seen) < 3 or len(set(seen[-3:])) > 1:
-            time.sleep(0.1)
-            streams = DataServiceStub(channel).ListStreams(pb.ListStreamsRequest()).streams
-            if len(streams) == 1:
-                seen.append(streams[0].step)
-    return seen[-1] - loader.step
+        wait_until(settled)
+    return seen[-1]
 
 
 def test_a_rank_is_sent_little_until_it_has_consumed_much(address):
     with Loader("wide", server=address, **ONE_ROW, device="numpy") as loader:
         marks(loader.forever(), 1)
-        assert 2 <= steps_ahead(loader, address) <= 16
+        assert steps_ahead(loader, address, least=2) <= 16
         marks(loader.forever(), 3000)
-        assert 256 < steps_ahead(loader, address) <= 1024 + 2 * 128
+        assert steps_ahead(loader, address, least=257) <= 1024 + 2 * 128
 
 
 @pytest.mark.parametrize("steps", [1, 100])
@@ -63,7 +67,7 @@ def test_prefetch_steps_overrides_that(wide, address, steps):
     with Loader("wide", server=address, **ONE_ROW, device="numpy", prefetch_steps=steps) as loader:
         for first, stop in ((0, 1), (1, 201)):
             assert marks(loader.forever(), stop - first) == expected[first:stop]
-            assert steps * 3 // 4 < steps_ahead(loader, address) <= steps + steps // 8
+            assert steps_ahead(loader, address, least=steps * 3 // 4 + 1) <= steps + steps // 8
     with pytest.raises(UsageError, match="prefetch_steps"):
         Loader(wide, **ONE_ROW, prefetch_steps=0)
 

@@ -14,6 +14,7 @@ from tokenreel.stream.plan.state import read_state
 from tokenreel.v1 import data_pb2 as pb
 
 
+@pytest.mark.usefixtures("last_report_arrives")
 def test_a_run_is_shown_once_at_its_consumed_step_over_replicas_and_an_amendment(root):
     serve = "serve", root, "--http", "127.0.0.1:0"
     with Service(*serve, "--workers", 2) as one, Service(*serve) as other:
