@@ -83,8 +83,15 @@ def stack():
 def test_it_trains_through_a_killed_server_and_a_restart(stack):
     stack.variables["TOKENREEL_TRAIN_FLAGS"] = f"{FLAGS} 900"
     stack("up", "--detach")
+    # The build takes about as long as the trainer does to start, so hold it once it has begun.
+    begun = "exec", "-T", "data-0", "sh", "-c", "ls /data/demo/manifest/*.json"
+    wait_until(lambda: stack(*begun, ok=False).returncode == 0)
+    stack("pause", "builder")
+    try:
+        stack.wait_for("following the build")
+    finally:
+        stack("unpause", "builder")
     stack.wait_for("step 20 ")
-    assert "following the build" in stack.log()
     page = stack("port", "data-0", "9090").stdout.strip()
     assert page.startswith("127.0.0.1:")
     assert [get(page, "/", Host=host)[0] for host in (page, "example.test")] == [200, 403]
