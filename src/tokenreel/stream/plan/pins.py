@@ -33,7 +33,7 @@ def pinned_build(snapshot: Snapshot, settings: Settings) -> Build:
         return build
     reason = f"{manifest.status}: {manifest.error}" if manifest.error else manifest.status
     raise MismatchError(
-        f"dataset {snapshot.root.name!r} is unfinished ({reason}). Let its build finish, train "
+        f"dataset {snapshot.root.name!r} is unfinished ({reason}). Finish its build, train "
         "while it builds with follow=True, or pin the part that is there with "
         "allow_unfinished=True."
     )
