@@ -59,7 +59,7 @@ def server(root):
 
 @pytest.fixture
 def last_report_arrives(monkeypatch):
-    """A closing loader gives up on its last report sooner than a busy machine may take."""
+    """Makes a closing loader wait longer for its last report, which a busy machine may need."""
     monkeypatch.setattr("tokenreel.trainer.reporting._LAST_SECONDS", 30)
 
 
